@@ -1,0 +1,72 @@
+"""Times contenders in turns in one process, and prints their ratios as a Markdown table."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+# PyTorch's threads spin for a moment after a call, which would slow the next contender.
+_PAUSE_SECONDS = 0.03
+_TURN_SECONDS = 0.05
+
+Contenders = Mapping[str, Callable[[], Any]]
+
+
+def race(contenders: Contenders, rounds: int = 7) -> dict[str, float]:
+    """Each contender's median seconds a call. In a turn, a quick one is called many times."""
+    for run in contenders.values():
+        jax.block_until_ready(run())  # Compiles.
+    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            time.sleep(_PAUSE_SECONDS)
+            calls: list[float] = []
+            while sum(calls) < _TURN_SECONDS:
+                start = time.perf_counter()
+                jax.block_until_ready(run())
+                calls.append(time.perf_counter() - start)
+            turns[name].append(statistics.median(calls))
+    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+
+
+def require_equal(results: Mapping[str, Any], tolerance: float = 1e-4) -> None:
+    """Raises unless all results equal the first, to within `tolerance` of its largest value."""
+    (first, expected), *others = ((k, np.asarray(v)) for k, v in results.items())
+    scale = float(np.abs(expected).max(initial=0))
+    for name, actual in others:
+        message = f"{name} differs from {first}"
+        np.testing.assert_allclose(actual, expected, 0, tolerance * scale, err_msg=message)
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One piece of work. `seconds` has jsparse first, then its peers."""
+
+    work: str
+    seconds: Mapping[str, float]
+    versus: str | None = None  # The peer that the ratio is against. By default the fastest.
+    note: str = ""
+
+    def __str__(self) -> str:
+        (_, ours), *rest = self.seconds.items()
+        peers = dict(rest)
+        versus = self.versus or min(peers, key=peers.__getitem__)
+        times = ", ".join(f"{name} {_milliseconds(seconds)}" for name, seconds in rest)
+        ratio = f"{peers[versus] / ours:.2f}x {versus}"
+        return f"| {self.work} | {_milliseconds(ours)} | {times} | {ratio} | {self.note} |"
+
+
+def print_table(title: str, rows: Iterable[Row]) -> None:
+    """Prints each row as soon as it has been measured."""
+    print(f"\n### {title}\n\n| work | jsparse, ms | peers, ms | speed | notes |")
+    print("| --- | --- | --- | --- | --- |")
+    for row in rows:
+        print(row, flush=True)
+
+
+def _milliseconds(seconds: float) -> str:
+    return np.format_float_positional(1e3 * seconds, 3, fractional=False, trim="-")

@@ -1,0 +1,16 @@
+"""What the tests and the docstrings' examples share."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jsparse
+
+jax.config.update("jax_num_cpu_devices", 8)
+# The tests' time is mostly compilation, of programs that then run once on a few numbers.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True)
+def _names_in_examples(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, jsparse=jsparse)

@@ -1,0 +1,224 @@
+"""`grad` and `value_and_grad`: JAX's forward pass, then a rewritten backward pass."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.interpreters import partial_eval
+
+from jsparse.autodiff.analysis import Analyses, Analysis
+from jsparse.autodiff.fence import after_all_reads
+from jsparse.autodiff.rewrite import evaluate
+from jsparse.indexing import accumulator_dtype
+from jsparse.slices import IndexedSlices, RowTerms, concatenate_terms
+from jsparse.tensor import SparseTensor
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    require_sparse: Any = False,
+) -> Callable[..., tuple[Any, Any]]:
+    """`jax.value_and_grad`, but a table that is only looked up gets an `IndexedSlices`.
+
+    Lookups are jsparse's own, `table[ids]`, `jnp.take`, and so Flax's and Equinox's layers, also
+    inside `jit`, `scan`, `vmap`, `remat` and `cond`. An array that is used in any other way gets
+    JAX's dense gradient, and one that is not used gets slices without rows. A `SparseTensor` gets
+    a tensor of the same slots, with the gradient of its values.
+
+    Args:
+        fun: A function that returns a scalar, or `(scalar, aux)`.
+        argnums: Which positional arguments to differentiate.
+        has_aux: Whether `fun` returns a pair.
+        holomorphic: Whether `fun` is promised to be holomorphic.
+        allow_int: Whether integer leaves are allowed. Their gradients have dtype float0.
+        require_sparse: Which gradients must be sparse: a boolean, a pytree of booleans that is a
+            prefix of the gradient's, or a function from the differentiated arguments to one. If
+            such a gradient is dense, a `ValueError` names the operation that made it so.
+
+    Example:
+        >>> params = {"table": jnp.ones((1000, 2)), "w": jnp.ones(2)}
+        >>> def loss_fn(params, ids):
+        ...     return (params["table"][ids] @ params["w"]).sum()
+        >>> loss, grads = jsparse.value_and_grad(loss_fn)(params, jnp.array([3, 7]))
+        >>> grads["table"]
+        IndexedSlices(float32[1000, 2], capacity=2, indices=[3, 7])
+        >>> print(grads["w"])
+        [2. 2.]
+    """
+    is_single = not isinstance(argnums, Sequence)
+    numbers = [operator.index(x) for x in ([argnums] if is_single else argnums)]  # type: ignore
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        positions = _positions(numbers, len(args))
+        chosen = tuple(args[i] for i in positions)
+        params = chosen[0] if is_single else chosen
+        paths_and_leaves, tree = jax.tree.flatten_with_path(params, _is_tensor)
+        names = [jax.tree_util.keystr(path) or "the argument" for path, _ in paths_and_leaves]
+        leaves = [leaf for _, leaf in paths_and_leaves]
+
+        def with_arrays(arrays: Sequence[Any]) -> Any:
+            pairs = zip(leaves, arrays, strict=True)
+            return jax.tree.unflatten(
+                tree, [x.with_values(new) if _is_tensor(x) else new for x, new in pairs]
+            )
+
+        def of_arrays(*arrays: Any) -> Any:
+            new = (with_arrays(arrays),) if is_single else with_arrays(arrays)
+            replaced = dict(zip(positions, new, strict=True))
+            result = fun(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
+            return result if has_aux else (result, None)
+
+        arrays = [x.values if _is_tensor(x) else x for x in leaves]
+        for name, array in zip(names, arrays, strict=True):
+            _check_input(array, name, holomorphic, allow_int)
+        value, pullback, aux = jax.vjp(of_arrays, *arrays, has_aux=True)
+        _check_output(value, holomorphic)
+
+        backward = jax.make_jaxpr(lambda: pullback(jnp.ones_like(value)))()
+        analyses = Analyses()
+        analysis = analyses.of(backward)
+        forms = zip(analysis.out_forms, leaves, strict=True)
+        sparse = [i for i, (form, x) in enumerate(forms) if form == () and not _is_tensor(x)]
+        for i, is_required in enumerate(_flags(require_sparse, params)):
+            if is_required and i not in sparse and not _is_tensor(leaves[i]):
+                raise ValueError(_explain_density(analysis, i, names[i]))
+        gradients = _without_dead_code(
+            lambda: _sparse_backward(backward, sparse, analyses, (value, aux))
+        )
+        return (value, aux) if has_aux else value, with_arrays(gradients)
+
+    return wrapped
+
+
+def grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    require_sparse: Any = False,
+) -> Callable[..., Any]:
+    """`jax.grad`, but a table that is only looked up gets an `IndexedSlices`.
+
+    See `value_and_grad`. With `has_aux` it returns `(gradient, aux)`.
+
+    Example:
+        >>> g = jsparse.grad(lambda table: table[jnp.array([1, 1])].sum())(jnp.ones(3))
+        >>> print(g.indices, g.values)
+        [1 1] [1. 1.]
+    """
+    both = value_and_grad(
+        fun, argnums, has_aux, holomorphic, allow_int, require_sparse=require_sparse
+    )
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return wrapped
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(x, SparseTensor)
+
+
+def _positions(numbers: list[int], count: int) -> list[int]:
+    if not all(-count <= x < count for x in numbers):
+        raise TypeError(
+            f"`argnums` is {numbers}, but the call has only {count} positional arguments. "
+            "Pass what is differentiated by position."
+        )
+    positions = [x % count for x in numbers]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"`argnums` is {numbers}, but may name each argument only once.")
+    return positions
+
+
+def _check_input(array: Any, name: str, holomorphic: bool, allow_int: bool) -> None:
+    dtype = jax.typeof(array).dtype
+    if holomorphic and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"holomorphic=True needs complex inputs, but {name} has dtype {dtype}.")
+    if not allow_int and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(
+            f"Only floats can be differentiated, but {name} has dtype {dtype}. Pass it as another "
+            "argument, or set allow_int=True."
+        )
+
+
+def _check_output(value: Any, holomorphic: bool) -> None:
+    kind = jnp.complexfloating if holomorphic else jnp.floating
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | complex):
+        found = f"a {type(value).__name__}"
+    elif jnp.shape(value) != () or not jnp.issubdtype(jnp.result_type(value), kind):
+        found = f"{jnp.result_type(value)}{list(jnp.shape(value))}"
+    else:
+        return
+    raise TypeError(
+        f"`fun` must return a {'complex' if holomorphic else 'real floating-point'} scalar, but "
+        f"returned {found}. Reduce it, or set has_aux=True if it returns a pair."
+    )
+
+
+def _flags(require_sparse: Any, params: Any) -> list[bool]:
+    """One boolean for each leaf of `params`."""
+    is_function = callable(require_sparse) and jax.tree_util.all_leaves([require_sparse])
+    prefix = require_sparse(params) if is_function else require_sparse
+    tree: Any
+    flags, tree = jax.tree.flatten(prefix, _is_tensor)
+    return [
+        bool(flag)
+        for flag, subtree in zip(flags, tree.flatten_up_to(params), strict=True)
+        for _ in jax.tree.leaves(subtree, _is_tensor)
+    ]
+
+
+def _explain_density(analysis: Analysis, position: int, name: str) -> str:
+    equation = analysis.culprit(analysis.jaxpr.outvars[position])
+    cause = "it is used whole"
+    if equation is not None:
+        place = source_info_util.summarize(equation.source_info)
+        cause = f"its backward pass has the operation `{equation.primitive.name}`, from {place}"
+    return (
+        f"The gradient of {name} is required to be sparse, but is dense: {cause}. Only read "
+        "whole rows of a table; regularise through the optimiser, or on the looked-up rows."
+    )
+
+
+def _sparse_backward(
+    backward: Any, sparse: list[int], analyses: Analyses, others: Any
+) -> list[Any]:
+    gradients, parts = evaluate(backward, sparse, analyses)
+    terms = {i: _merged(own, gradients[i]) for i, own in zip(sparse, parts, strict=True)}
+    dense = [x for i, x in enumerate(gradients) if i not in terms]
+    for i, ordered in after_all_reads(terms, (dense, others)).items():
+        gradients[i] = IndexedSlices._from_terms(ordered, gradients[i].shape)
+    return gradients
+
+
+def _merged(parts: list[RowTerms], dense: Any) -> RowTerms:
+    if not parts:
+        return RowTerms(jnp.zeros(0, np.int32), jnp.zeros((0, *dense.shape[1:]), dense.dtype))
+    ids, values, sources, weights = concatenate_terms(parts)
+    weights = None if weights is None else weights.astype(accumulator_dtype(dense.dtype))
+    return RowTerms(ids, values.astype(dense.dtype), sources, weights)
+
+
+def _without_dead_code(function: Callable[[], Any]) -> Any:
+    """Outside `jit`, this is what keeps the dense gradients from being computed."""
+    closed, shape = jax.make_jaxpr(function, return_shape=True)()
+    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))
+    constants = [x for x, used in zip(closed.consts, is_used, strict=True) if used]
+    return jax.tree.unflatten(jax.tree.structure(shape), jax.core.eval_jaxpr(jaxpr, constants))

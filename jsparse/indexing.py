@@ -1,0 +1,123 @@
+"""Index arrays: converting them without loss, and reading rows with padding as zeros."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+PADDING = -1
+
+
+def is_concrete(*arrays: Any) -> bool:
+    """Whether NumPy can read these arrays or lists: none is traced or partly on another host."""
+    return not any(
+        isinstance(x, jax.core.Tracer)
+        or (isinstance(x, Array) and not (x.is_fully_addressable or x.is_fully_replicated))
+        for x in jax.tree.leaves(arrays)
+    )
+
+
+def as_array(data: Any, name: str) -> Array:
+    """Like `jnp.asarray`, but refuses host integers that JAX's dtype would truncate."""
+    if isinstance(data, Array):
+        return data
+    if not is_concrete(data):
+        return jnp.asarray(data)
+    host = np.asarray(data)
+    if host.dtype.kind in "iu":
+        require_fit(host, jax.dtypes.canonicalize_dtype(host.dtype), name)
+    return jnp.asarray(data if isinstance(data, int | float | complex) else host)
+
+
+def require_fit(integers: np.ndarray, dtype: Any, name: str) -> None:
+    """Raises unless `dtype` can hold all of these host integers."""
+    if np.can_cast(integers.dtype, dtype) or integers.size == 0:
+        return
+    limits = np.iinfo(dtype)
+    for value in (int(integers.max()), int(integers.min())):
+        if not limits.min <= value <= limits.max:
+            raise ValueError(
+                f"`{name}` holds {value}, which does not fit in {limits.dtype}. Hash or renumber "
+                "large ids, or turn on 64-bit mode with jax.config.update('jax_enable_x64', True)."
+            )
+
+
+def as_indices(data: Any, name: str) -> Array:
+    """Integers of any kind as int32 or int64. Unsigned ones that do not fit stay out of range."""
+    if isinstance(data, list | tuple) and not jax.tree.leaves(data):
+        data = np.asarray(data, np.int32)
+    array = as_array(data, name)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"`{name}` must hold integers, but has dtype {array.dtype}. Convert it with astype."
+        )
+    dtype: Any = np.dtype(np.int64 if array.dtype.itemsize == 8 else np.int32)
+    if array.dtype == dtype:
+        return array
+    if not np.can_cast(array.dtype, dtype):
+        if is_concrete(data):
+            require_fit(np.asarray(data), dtype, name)
+        array = jnp.minimum(array, np.iinfo(dtype).max)
+    return array.astype(dtype)
+
+
+def in_range(ids: Any, bound: int) -> Any:
+    """`0 <= ids < bound`, also for a bound that the ids' dtype cannot hold."""
+    return ids >= 0 if bound > np.iinfo(ids.dtype).max else (ids >= 0) & (ids < bound)
+
+
+def all_in_range(indices: Any, shape: tuple[int, ...]) -> Any:
+    """For `[slots, rank]` coordinates, which slots lie inside `shape`."""
+    inside = np.ones(indices.shape[:-1], bool) if not shape else in_range(indices[..., 0], shape[0])
+    for axis in range(1, len(shape)):
+        inside = inside & in_range(indices[..., axis], shape[axis])
+    return inside
+
+
+def along_rows(vector: Array, like: Any) -> Array:
+    """Appends axes of length one, so that `vector` broadcasts against the rows of `like`."""
+    return jnp.expand_dims(vector, tuple(range(vector.ndim, like.ndim)))
+
+
+def read_rows(x: Array, ids: Array) -> Array:
+    """`x[ids]`, with some row or other for an id out of range."""
+    # Clipped beforehand, so that checkify does not take padding for a mistake.
+    ids = jnp.clip(ids, 0, min(len(x) - 1, np.iinfo(ids.dtype).max))
+    return x.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def take_rows(x: Array, ids: Array, fill: Any = 0) -> Array:
+    """`x[ids]`, with `fill` for negative and too-large ids."""
+    if x.shape[0] == 0:
+        return jnp.full((*ids.shape, *x.shape[1:]), fill, x.dtype)
+    rows = read_rows(x, ids)
+    return jnp.where(along_rows(in_range(ids, x.shape[0]), rows), rows, jnp.asarray(fill, x.dtype))
+
+
+def flatten_coordinates(indices: Array, shape: tuple[int, ...]) -> Array:
+    """Row-major positions of `[slots, rank]` coordinates; -1 for padding."""
+    size = int(np.prod(shape, dtype=object))
+    if size - 1 > np.iinfo(indices.dtype).max:
+        raise ValueError(
+            f"The {size} positions of shape {shape} do not fit in {indices.dtype}. Use a smaller "
+            "batch, or int64 indices with jax.config.update('jax_enable_x64', True)."
+        )
+    flat = jnp.zeros(indices.shape[:-1], indices.dtype)
+    for axis, length in enumerate(shape):
+        flat = flat * length + indices[..., axis]
+    return jnp.where(all_in_range(indices, shape), flat, PADDING)
+
+
+def accumulator_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which sums of `dtype` are kept: float32 for narrower floats."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+    return np.dtype(np.float32 if is_narrow else dtype)
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    """The dtype of a quotient of values of `dtype`."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.dtype(dtype)
+    return np.dtype(np.float64 if np.dtype(dtype).itemsize == 8 else np.float32)

@@ -1,0 +1,1 @@
+"""From files, strings and ragged lists to batches of a fixed shape."""

@@ -1,0 +1,133 @@
+// Turns (row, column) pairs into compressed rows. `compress.py` defines the result.
+#include <numeric>
+
+#include "radix_sort.h"
+
+namespace jsparse {
+namespace {
+
+template <typename Index>
+struct Compression {
+  const Index* rows;
+  const Index* cols;
+  int64_t num_slots, num_rows, num_cols;
+  int32_t* offsets;
+  Index* sources;
+  int32_t* slots;
+
+  bool IsEntry(int64_t slot) const {
+    return InRange(rows[slot], num_rows) & InRange(cols[slot], num_cols);
+  }
+
+  // Places an entry after one of row `previous`, and starts every row in between.
+  void Place(int64_t position, int64_t slot, int64_t row, int64_t& previous) const {
+    sources[position] = cols[slot];
+    slots[position] = slot;
+    while (previous < row) offsets[++previous] = position;
+  }
+
+  void Finish(int64_t entries, int64_t last_row) const {
+    std::fill(offsets + last_row + 1, offsets + num_rows + 1, entries);
+    std::fill(sources + entries, sources + num_slots, -1);
+    std::fill(slots + entries, slots + num_slots, -1);
+  }
+};
+
+// What a stretch of slots holds, padding aside.
+struct Survey {
+  int64_t entries = 0;
+  int64_t first_row = -1;
+  int64_t last_row = -1;
+  bool sorted = true;
+
+  void Append(const Survey& next) {
+    sorted &= next.sorted;
+    if (next.entries == 0) return;
+    sorted &= last_row <= next.first_row;
+    entries += next.entries;
+    last_row = next.last_row;
+  }
+};
+
+template <typename Index>
+Survey TakeSurvey(const Compression<Index> job, Range range) {
+  Survey survey;
+  while (range.begin < range.end && !job.IsEntry(range.begin)) ++range.begin;
+  if (range.size()) survey.first_row = job.rows[range.begin];
+  for (int64_t slot = range.begin; slot < range.end; ++slot) {
+    if (!job.IsEntry(slot)) continue;
+    if (job.rows[slot] < survey.last_row) return {0, -1, -1, false};
+    survey.last_row = job.rows[slot];
+    ++survey.entries;
+  }
+  return survey;
+}
+
+// Batches and most matrices come in row order. Returns false, having done nothing, for the rest.
+template <typename Index>
+bool CompressIfSorted(ffi::ThreadPool& pool, const Compression<Index>& shared) {
+  const Chunks chunks = ChunkPerWorker(pool, shared.num_slots);
+  std::vector<Survey> before(chunks.count);
+  chunks.ForEach(pool,
+                 [&](int64_t chunk, Range range) { before[chunk] = TakeSurvey(shared, range); });
+  Survey all;
+  for (Survey& survey : before) all.Append(std::exchange(survey, all));
+  if (!all.sorted) return false;
+
+  chunks.ForEach(pool, [&](int64_t chunk, Range range) {
+    const Compression<Index> job = shared;
+    int64_t position = before[chunk].entries, previous = before[chunk].last_row;
+    for (int64_t slot = range.begin; slot < range.end; ++slot) {
+      if (job.IsEntry(slot)) job.Place(position++, slot, job.rows[slot], previous);
+    }
+  });
+  shared.Finish(all.entries, all.last_row);
+  return true;
+}
+
+template <typename Index>
+void SortAndCompress(ffi::ThreadPool& pool, const Compression<Index>& shared, uint64_t* scratch) {
+  SlotSorter sorter(pool, shared.num_slots, scratch);
+  sorter.SortBy(BitsNeeded(shared.num_rows), [job = shared](int64_t slot) {
+    return job.IsEntry(slot) ? job.rows[slot] : job.num_rows;
+  });
+  int64_t entries = shared.num_slots;
+  while (entries > 0 && static_cast<int64_t>(sorter.Key(entries - 1)) == shared.num_rows) --entries;
+  const auto row_before = [&](int64_t position) -> int64_t {
+    return position ? static_cast<int64_t>(sorter.Key(position - 1)) : -1;
+  };
+  ChunkPerWorker(pool, entries).ForEach(pool, [&](int64_t, Range range) {
+    constexpr int64_t kLookAhead = 32;
+    const Compression<Index> job = shared;
+    const SlotSorter items = sorter;
+    int64_t previous = row_before(range.begin);
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      __builtin_prefetch(job.cols + items.Slot(Min(i + kLookAhead, range.end - 1)));
+      job.Place(i, items.Slot(i), items.Key(i), previous);
+    }
+  });
+  shared.Finish(entries, row_before(entries));
+}
+
+ffi::Error Compress(ffi::ThreadPool pool, Buffer rows, Buffer cols, Output offsets, Output sources,
+                    Output slots, Output scratch, int64_t num_cols) {
+  return DispatchIndex(rows, [&](auto index) {
+    using Index = decltype(index);
+    const Compression<Index> job{Data<Index>(rows),
+                                 Data<Index>(cols),
+                                 Rows(rows),
+                                 Rows(*offsets) - 1,
+                                 num_cols,
+                                 Data<int32_t>(*offsets),
+                                 Data<Index>(*sources),
+                                 Data<int32_t>(*slots)};
+    if (!CompressIfSorted(pool, job)) SortAndCompress(pool, job, Data<uint64_t>(*scratch));
+    return ffi::Error::Success();
+  });
+}
+
+}  // namespace
+
+JSPARSE_HANDLER(jsparse_compress, Compress, BindCompress(BindThreadPool()));
+
+}  // namespace jsparse

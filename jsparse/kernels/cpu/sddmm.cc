@@ -1,0 +1,21 @@
+// out[k] = dot(a[row[k]], b[col[k]]). `sddmm.py` defines the result.
+#include "row_tasks.h"
+
+namespace jsparse {
+namespace {
+
+ffi::Error Sddmm(ffi::ThreadPool pool, Buffer a, Buffer b, Buffer rows, Buffer cols, Output out) {
+  return DispatchRowDots(a, b, rows, cols, *out, [&](const auto& dots) {
+    const Chunks chunks{dots.entries, NumTasks(dots.entries, dots.width)};
+    DispatchIsa([&](auto loops) {
+      chunks.ForEach(pool, [&](int64_t, Range entries) { loops.DotRows(dots, entries); });
+    });
+    return ffi::Error::Success();
+  });
+}
+
+}  // namespace
+
+JSPARSE_HANDLER(jsparse_sddmm, Sddmm, BindSddmm(BindThreadPool()));
+
+}  // namespace jsparse

@@ -1,0 +1,84 @@
+"""Sort and group: orders coordinates and finds the runs of equal ones."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsparse.indexing import PADDING, all_in_range, take_rows
+from jsparse.kernels.backends import call_native
+from jsparse.kernels.primitive import Kernel
+
+_MOST_NATIVE_COLUMNS = 16  # The same limit stands in `sort_key.h`.
+
+
+class Groups(NamedTuple):
+    """Slots in row-major order, ties in their first order, padding last."""
+
+    order: Array  # [slots]: the slot that stands at each sorted position.
+    keys: Array  # [slots, columns]: the sorted coordinates; -1 for padding.
+    numbers: Array  # [slots]: the group at each sorted position; -1 for padding.
+    starts: Array  # [slots + 1]: each group's first position, then the number of entries.
+    size: Array  # []: the number of groups.
+
+    def distinct_keys(self) -> Array:
+        """`[slots, columns]`: each group's coordinates, then -1."""
+        return take_rows(self.keys, self.starts[:-1], PADDING)
+
+
+def group(keys: Array, bounds: tuple[int, ...]) -> Groups:
+    """Groups `[slots, columns]` coordinates. A slot with one outside `bounds` is padding."""
+    require_countable(len(keys))
+    if not bounds:  # All coordinates of rank 0 are equal.
+        return group(jnp.zeros((len(keys), 1), keys.dtype), (1,))._replace(keys=keys)
+    largest = int(np.iinfo(keys.dtype).max)
+    return _kernel(keys, bounds=tuple(min(bound, largest + 1, 2**63 - 1) for bound in bounds))
+
+
+def require_countable(slots: int) -> None:
+    """The kernels number slots with int32."""
+    if slots >= 2**31 - 1:
+        raise ValueError(
+            f"An op takes fewer than 2**31 - 1 slots, but got {slots}. Split the input."
+        )
+
+
+def sort_scratch(slots: int) -> jax.ShapeDtypeStruct:
+    """Room for the native sorts: two 64-bit items a slot."""
+    return jax.ShapeDtypeStruct((2, slots, 2), np.uint32)
+
+
+def _result_types(keys: Any, *, bounds: tuple[int, ...]) -> Any:
+    slots = keys.shape[0]
+    shapes = [(slots,), keys.shape, (slots,), (slots + 1,), ()]
+    dtypes = [np.int32, keys.dtype, np.int32, np.int32, np.int32]
+    return Groups._make(map(jax.ShapeDtypeStruct, shapes, dtypes))
+
+
+def group_with_xla(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Groups:
+    slots = len(keys)
+    positions = jnp.arange(slots, dtype=np.int32)
+    keys = jnp.where(all_in_range(keys, bounds)[:, None], keys, PADDING)
+    # Read as unsigned, padding sorts last.
+    columns = list(keys.astype(f"uint{8 * keys.dtype.itemsize}").T)
+    *columns, order = lax.sort([*columns, positions], num_keys=len(columns), is_stable=True)
+    keys = jnp.stack(columns, axis=1).astype(keys.dtype)
+    is_entry = keys[:, 0] >= 0
+    is_first = is_entry & ((positions == 0) | (keys != jnp.roll(keys, 1, axis=0)).any(axis=1))
+    numbers = jnp.where(is_entry, jnp.cumsum(is_first, dtype=np.int32) - 1, PADDING)
+    starts = jnp.full(slots + 1, is_entry.sum(dtype=np.int32))
+    starts = starts.at[jnp.where(is_first, numbers, slots + 1)].set(positions, mode="drop")
+    return Groups(order, keys, numbers, starts, is_first.sum(dtype=np.int32))
+
+
+def group_natively(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Groups:
+    if len(keys) == 0 or len(bounds) > _MOST_NATIVE_COLUMNS:
+        return group_with_xla(platform, keys, bounds=bounds)
+    results = [*_result_types(keys, bounds=bounds), sort_scratch(len(keys))]
+    *groups, _ = call_native(platform, "group", results, keys, bounds=np.array(bounds, np.int64))
+    return Groups(*groups)
+
+
+_kernel = Kernel("group", result_types=_result_types, xla=group_with_xla, native=group_natively)

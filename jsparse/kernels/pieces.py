@@ -1,0 +1,61 @@
+"""Loops over entries in pieces, which bounds the XLA versions' temporary memory."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Carry = TypeVar("Carry")
+
+# A CPU wants a piece to stay in its cache. An accelerator wants few, large operations.
+_CPU_ELEMENTS = 2**16
+_ACCELERATOR_ELEMENTS = 2**24
+_FEWEST_ENTRIES = 16
+
+
+def piece_length(platform: str, entries: int, width: int) -> int:
+    """How many rows of `width` to work on at once."""
+    elements = _CPU_ELEMENTS if platform == "cpu" else _ACCELERATOR_ELEMENTS
+    return min(entries, max(_FEWEST_ENTRIES, elements // width))
+
+
+class Piece(NamedTuple):
+    """`length` consecutive positions, of which those that are `wanted` count."""
+
+    start: Any
+    length: int
+    wanted: Array
+
+    def of(self, array: Array) -> Array:
+        """This piece's rows of `array`."""
+        return lax.dynamic_slice_in_dim(
+            array, self.start, self.length, allow_negative_indices=False
+        )
+
+    def positions(self) -> Array:
+        return self.start + jnp.arange(self.length, dtype=np.int32)
+
+
+def fold_pieces(
+    step: Callable[[Carry, Piece], Carry],
+    carry: Carry,
+    total: int,
+    length: int,
+    begin: Any = 0,
+    end: Any = None,
+) -> Carry:
+    """Folds over the positions from `begin` to `end`, of `total`. Each is wanted exactly once."""
+    end = total if end is None else end
+
+    def visit(first: Any, carry: Carry) -> Carry:
+        # The last piece overlaps the one before it, so that nothing has to be padded.
+        start = jnp.minimum(first, total - length).astype(np.int32)
+        positions = start + jnp.arange(length, dtype=np.int32)
+        return step(carry, Piece(start, length, (positions >= first) & (positions < end)))
+
+    if length == total:
+        return visit(begin, carry)
+    count = jnp.asarray(-((begin - end) // length), np.int32)
+    return lax.fori_loop(np.int32(0), count, lambda i, c: visit(begin + i * length, c), carry)

@@ -1,0 +1,196 @@
+"""The row update: sums each touched row's gradients, then applies a rule to that row, in place."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse.indexing import accumulator_dtype, along_rows, read_rows, take_rows
+from jsparse.kernels.backends import NATIVE_FLOATS, call_native
+from jsparse.kernels.group import Groups, group, group_natively, group_with_xla, require_countable
+from jsparse.kernels.pieces import Piece, fold_pieces, piece_length
+from jsparse.kernels.primitive import Kernel
+from jsparse.kernels.rounding import round_rows
+from jsparse.kernels.rule_program import translate
+from jsparse.kernels.spmm import LONG_ROW, partial_sums
+from jsparse.slices import RowTerms
+
+# From a row's summed gradient and its row of each array, to the new rows.
+RowFunction = Callable[..., Sequence[Array]]
+
+
+class Clock(NamedTuple):
+    step: Array  # int32, counted from 1.
+    seed: Array | None  # uint32, for stochastic rounding. None rounds to nearest.
+
+
+def update_rows(
+    function: RowFunction, arrays: Sequence[Array], gradient: RowTerms, clock: Clock
+) -> list[Array]:
+    """Applies `function` once to each row that `gradient` touches.
+
+    `arrays[0]` is the table. Each other array has the table's shape, or one number a row. The
+    function sees every row in the table's accumulator dtype. An int32 array holds the step at
+    which each row was last updated: the function sees the steps since then, and what it returns
+    for that array is ignored.
+    """
+    require_countable(len(gradient.ids))
+    if 0 in (len(gradient.ids), arrays[0].size):
+        return list(arrays)
+    dtype = accumulator_dtype(arrays[0].dtype)
+    ids, values, sources, weights = gradient
+    gradient = RowTerms(
+        ids,
+        values if accumulator_dtype(values.dtype) == dtype else values.astype(dtype),
+        None if sources is None else sources.astype(ids.dtype),
+        None if weights is None else weights.astype(dtype),
+    )
+    rows = [jax.ShapeDtypeStruct(x.shape[1:], dtype) for x in (arrays[0], *arrays)]
+    # Whatever the function closes over, such as the learning rate, becomes an operand.
+    traced = jax.make_jaxpr(function)(*rows)
+    return _kernel(list(arrays), gradient, clock, list(traced.consts), rule=traced.jaxpr)
+
+
+def update_all_rows(
+    function: RowFunction,
+    rows: Sequence[Array],
+    gradient: Array,
+    clock: Clock,
+    ids: Array | None = None,
+) -> list[Array]:
+    """The dense form of `update_rows`. `ids` says which rows of a larger table these are."""
+    dtype = accumulator_dtype(rows[0].dtype)
+    ids = jnp.arange(len(gradient), dtype=np.uint32) if ids is None else ids
+    seen = [(clock.step - x if x.dtype == np.int32 else x).astype(dtype) for x in rows]
+    results = jax.vmap(function)(gradient.astype(dtype), *seen)
+    return [
+        jnp.full_like(old, clock.step)
+        if old.dtype == np.int32
+        else round_rows(new, old.dtype, ids, clock.seed)
+        for old, new in zip(rows, results, strict=True)
+    ]
+
+
+def _update_groups(
+    arrays: list[Array],
+    gradient: RowTerms,
+    clock: Clock,
+    function: RowFunction,
+    groups: Groups,
+    length: int,
+) -> list[Array]:
+    """Takes `length` groups at a time, and sums their entries `length` at a time."""
+    slots, (num_rows, *row_shape) = len(gradient.ids), arrays[0].shape
+    dtype = accumulator_dtype(arrays[0].dtype)
+    # Unused groups get distinct ids past the table, so that the ids stay sorted and unique.
+    unsigned = np.dtype(f"uint{8 * gradient.ids.dtype.itemsize}")
+    beyond = unsigned.type(min(num_rows, np.iinfo(gradient.ids.dtype).max + 1))
+
+    def add_entries(first_group: Array, sums: Array, entries: Piece) -> Array:
+        order = entries.of(groups.order)
+        sources = order if gradient.sources is None else read_rows(gradient.sources, order)
+        terms = read_rows(gradient.values, sources).astype(dtype)
+        if gradient.weights is not None:
+            terms = terms * along_rows(read_rows(gradient.weights, order), terms)
+        rows = jnp.where(entries.wanted, entries.of(groups.numbers) - first_group, length)
+        return sums.at[rows].add(terms, mode="drop", wrap_negative_indices=False)
+
+    def update_piece(arrays: list[Array], piece: Piece) -> list[Array]:
+        sums = fold_pieces(
+            functools.partial(add_entries, piece.start),
+            jnp.zeros((length, *row_shape), dtype),
+            slots,
+            length,
+            begin=groups.starts[piece.start],
+            end=groups.starts[piece.start + length],
+        )
+        ids = take_rows(groups.keys[:, 0], piece.of(groups.starts)).astype(unsigned)
+        ids = jnp.where(piece.wanted, ids, beyond + jnp.arange(length, dtype=unsigned))
+        rows = update_all_rows(function, [read_rows(x, ids) for x in arrays], sums, clock, ids)
+        # A piece that overlaps the one before it starts with unwanted groups, so is not sorted.
+        hints: Any = {"unique_indices": True, "indices_are_sorted": slots % length == 0}
+        return [
+            x.at[ids].set(new, mode="drop", wrap_negative_indices=False, **hints)
+            for x, new in zip(arrays, rows, strict=True)
+        ]
+
+    return fold_pieces(update_piece, arrays, slots, length, end=groups.size)
+
+
+def _as_function(rule: Any, constants: list[Array]) -> RowFunction:
+    return functools.partial(jax.core.eval_jaxpr, rule, constants)
+
+
+def _with_xla(
+    platform: str,
+    arrays: list[Array],
+    gradient: RowTerms,
+    clock: Clock,
+    constants: Any,
+    *,
+    rule: Any,
+) -> list[Array]:
+    groups = group_with_xla(platform, gradient.ids[:, None], bounds=(len(arrays[0]),))
+    length = piece_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
+    return _update_groups(arrays, gradient, clock, _as_function(rule, constants), groups, length)
+
+
+def _differentiably(
+    arrays: list[Array], gradient: RowTerms, clock: Clock, constants: Any, *, rule: Any
+) -> list[Array]:
+    """In one piece, since a loop of unknown length has no reverse derivative."""
+    groups = group(gradient.ids[:, None], (len(arrays[0]),))
+    function = _as_function(rule, constants)
+    return _update_groups(arrays, gradient, clock, function, groups, len(gradient.ids))
+
+
+def _natively(
+    platform: str,
+    arrays: list[Array],
+    gradient: RowTerms,
+    clock: Clock,
+    constants: Any,
+    *,
+    rule: Any,
+) -> list[Array]:
+    table, (ids, values, sources, weights) = arrays[0], gradient
+    groups = group_natively(platform, ids[:, None], bounds=(len(table),))
+    is_supported = all(x.dtype in (*NATIVE_FLOATS, np.int32) for x in (*arrays, values))
+    program = translate(rule, constants) if is_supported else None
+    if program is None:
+        length = piece_length(platform, len(ids), math.prod(table.shape[1:]))
+        return _update_groups(
+            arrays, gradient, clock, _as_function(rule, constants), groups, length
+        )
+    sources = (
+        groups.order.astype(ids.dtype) if sources is None else read_rows(sources, groups.order)
+    )
+    sums = (groups.starts, sources, None if weights is None else groups.order, weights, values)
+    operands = (*sums, groups.keys, groups.size, program.scalars, clock.step, clock.seed)
+    _, *updated = call_native(
+        platform,
+        "row_update",
+        [partial_sums(len(ids), values), *_result_types(arrays)],
+        *operands,
+        *arrays,
+        aliases={len(operands) + i: 1 + i for i in range(len(arrays))},
+        piece_length=np.int64(LONG_ROW),
+        program=program.instructions,
+        results=program.results,
+        num_registers=np.int64(program.num_registers),
+        stochastic_rounding=clock.seed is not None,
+    )
+    return updated
+
+
+def _result_types(arrays: Any, *others: Any, **params: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+
+
+_kernel = Kernel("row_update", result_types=_result_types, xla=_with_xla, native=_natively)
+_kernel.define_derivative_as(_differentiably)

@@ -1,0 +1,181 @@
+"""Translates a row rule's jaxpr into the short program that the native row update runs.
+
+`rule.h` describes the machine. What does not depend on the row, such as Adam's bias correction,
+is computed once by XLA and enters the program as a scalar.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Literal
+
+# The same limits stand in `rule.h`.
+_MOST_ARRAYS, _MOST_INSTRUCTIONS, _MOST_REGISTERS = 8, 128, 48
+
+# In the order of `Op` in `rule.h`.
+Op = enum.IntEnum(
+    "Op",
+    "ADD SUBTRACT MULTIPLY DIVIDE MINIMUM MAXIMUM POWER LESS LESS_EQUAL EQUAL NOT_EQUAL NEGATE ABS "
+    "SIGN SQRT EXP LOG SELECT ROW_SUM",
+    start=0,
+)
+
+_OPS = {
+    "add": Op.ADD,
+    "sub": Op.SUBTRACT,
+    "mul": Op.MULTIPLY,
+    "div": Op.DIVIDE,
+    "min": Op.MINIMUM,
+    "max": Op.MAXIMUM,
+    "and": Op.MINIMUM,
+    "or": Op.MAXIMUM,
+    "pow": Op.POWER,
+    "lt": Op.LESS,
+    "le": Op.LESS_EQUAL,
+    "eq": Op.EQUAL,
+    "ne": Op.NOT_EQUAL,
+    "neg": Op.NEGATE,
+    "abs": Op.ABS,
+    "sign": Op.SIGN,
+    "sqrt": Op.SQRT,
+    "exp": Op.EXP,
+    "log": Op.LOG,
+}
+_MIRRORED = {"gt": Op.LESS, "ge": Op.LESS_EQUAL}
+# A register holds a row or one number alike, and a boolean as 0 or 1, so these change nothing.
+_IDENTITIES = {"broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "squeeze"}
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+class Program(NamedTuple):
+    instructions: np.ndarray  # Five bytes each: op, result and three operands.
+    results: np.ndarray  # The register that holds each array's new value.
+    num_registers: int
+    scalars: Array
+
+
+class _UntranslatableError(Exception):
+    """The rule does something that the machine cannot."""
+
+
+class _Node:
+    """A value that lives in a register."""
+
+    def __init__(self, op: Op | None = None, operands: Sequence["_Node"] = ()) -> None:
+        self.op, self.operands = op, operands
+
+
+def translate(rule: Any, constants: Sequence[Array]) -> Program | None:
+    """The program for a jaxpr from (gradient, *rows) to new rows; None if there is none."""
+    translator = _Translator(rule.invars[0].aval)
+    inputs = [_Node() for _ in rule.invars]
+    try:
+        outputs = [translator.node(x) for x in translator.run(rule, constants, inputs)]
+        return translator.assemble(inputs, outputs)
+    except _UntranslatableError:
+        return None
+
+
+class _Translator:
+    def __init__(self, row: Any) -> None:
+        self.row = row
+        self.instructions: list[_Node] = []
+        self.scalars: dict[Any, tuple[_Node, Any]] = {}
+
+    def node(self, value: Any) -> _Node:
+        if isinstance(value, _Node):
+            return value
+        if jnp.size(value) != 1:
+            raise _UntranslatableError
+        key = id(value) if isinstance(value, Array) else repr(np.asarray(value).item())
+        return self.scalars.setdefault(key, (_Node(), value))[0]
+
+    def emit(self, op: Op, *operands: Any) -> _Node:
+        self.instructions.append(_Node(op, [self.node(x) for x in operands]))
+        return self.instructions[-1]
+
+    def run(self, jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+        def read(variable: Any) -> Any:
+            return variable.val if isinstance(variable, Literal) else values[variable]
+
+        for equation in jaxpr.eqns:
+            results = self.equation(equation, [read(x) for x in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(x) for x in jaxpr.outvars]
+
+    def equation(self, equation: Any, operands: list[Any]) -> list[Any]:
+        primitive = equation.primitive
+        types = [x.aval for x in (*equation.invars, *equation.outvars)]
+        if equation.effects:
+            raise _UntranslatableError
+        if primitive.name in _CALLS:
+            inner = equation.params[_CALLS[primitive.name]]
+            return self.run(inner.jaxpr, inner.consts, operands)
+        if all(x.size == 1 for x in types) and not any(isinstance(x, _Node) for x in operands):
+            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+            return results if primitive.multiple_results else [results]
+        fits = [x.size == 1 or x.shape == self.row.shape for x in types]
+        if not all(fits) or types[-1].dtype not in (self.row.dtype, bool):
+            raise _UntranslatableError
+        return [self.operation(primitive.name, operands, types, equation.params)]
+
+    def operation(self, name: str, operands: list[Any], types: list[Any], params: Any) -> _Node:
+        first = operands[0]
+        if name == "convert_element_type" and types[-1].dtype == bool:
+            return self.emit(Op.NOT_EQUAL, first, 0)
+        if name in _IDENTITIES or (name in ("reshape", "reduce_sum") and types[0].size == 1):
+            return self.node(first)
+        if name in _OPS:
+            return self.emit(_OPS[name], *operands)
+        if name in _MIRRORED:
+            return self.emit(_MIRRORED[name], *reversed(operands))
+        if name == "select_n" and len(operands) == 3:
+            return self.emit(Op.SELECT, *operands)
+        if name == "reduce_sum" and types[-1].size == 1:
+            return self.emit(Op.ROW_SUM, first)
+        if name == "not":
+            return self.emit(Op.EQUAL, first, 0)
+        if name == "rsqrt":
+            return self.emit(Op.DIVIDE, 1, self.emit(Op.SQRT, first))
+        if name == "clamp":
+            return self.emit(Op.MINIMUM, self.emit(Op.MAXIMUM, first, operands[1]), operands[2])
+        if name == "square" or (name == "integer_pow" and params["y"] == 2):
+            return self.emit(Op.MULTIPLY, first, first)
+        if name == "integer_pow":
+            return self.emit(Op.POWER, first, params["y"])
+        raise _UntranslatableError
+
+    def assemble(self, inputs: list[_Node], outputs: list[_Node]) -> Program:
+        """Gives each value a register, reusing the dead ones so that few stay in the cache."""
+        scalars = dict(self.scalars.values())
+        registers = {node: number for number, node in enumerate([*inputs, *scalars])}
+        last_use: dict[_Node, float] = {}
+        for position, node in enumerate(self.instructions):
+            last_use.update(dict.fromkeys(node.operands, position))
+        last_use.update(dict.fromkeys([*outputs, *scalars], math.inf))
+        count, free, code = len(registers), list[int](), []
+        for position, node in enumerate(self.instructions):
+            if not free:
+                free.append(count)
+                count += 1
+            registers[node] = free.pop()
+            operands = [registers[x] for x in node.operands]
+            code.append([node.op, registers[node], *(operands * 3)[:3]])
+            dead = (x for x in dict.fromkeys(node.operands) if last_use[x] == position)
+            free.extend(registers[x] for x in dead)
+        if len(outputs) > _MOST_ARRAYS or len(code) > _MOST_INSTRUCTIONS or count > _MOST_REGISTERS:
+            raise _UntranslatableError
+        values = [jnp.asarray(x).astype(self.row.dtype).reshape(()) for x in scalars.values()]
+        return Program(
+            np.array(code, np.uint8).ravel(),
+            np.array([registers[x] for x in outputs], np.uint8),
+            count,
+            jnp.array(values, self.row.dtype),
+        )

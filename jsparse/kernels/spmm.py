@@ -1,0 +1,89 @@
+"""spmm on each back end: `out[rows[k]] += weights[k] * x[cols[k]]`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse.indexing import PADDING, accumulator_dtype, along_rows, in_range, read_rows, take_rows
+from jsparse.kernels.backends import NATIVE_FLOATS, call_native
+from jsparse.kernels.compress import compress_natively
+from jsparse.kernels.pattern import Pattern
+from jsparse.kernels.pieces import Piece, fold_pieces, piece_length
+
+# The native kernels sum a row with more entries than this in pieces.
+LONG_ROW = 1024
+_WIDEST_NARROW = 4
+
+
+def spmm_with_xla(
+    platform: str, weights: Array | None, x: Array, pattern: Pattern, *, num_rows: int, dtype: Any
+) -> Array:
+    shape, accumulator = (num_rows, *x.shape[1:]), accumulator_dtype(x.dtype)
+    if 0 in (pattern.slots, num_rows, x.size):
+        return jnp.zeros(shape, dtype)
+    if pattern.rows is None:
+        return _gather(weights, x, pattern.spelled_out()[1]).astype(dtype)
+
+    def add_piece(out: Array, piece: Piece) -> Array:
+        rows, cols, is_entry = pattern.in_piece(piece, num_rows, len(x))
+        terms = piece.of(x) if pattern.cols is None else read_rows(x, cols)
+        terms = terms.astype(accumulator)
+        if weights is not None:
+            terms = terms * along_rows(piece.of(weights), terms)
+        rows = jnp.where(is_entry & piece.wanted, rows, PADDING)
+        return out.at[rows].add(terms, mode="drop", wrap_negative_indices=False)
+
+    length = piece_length(platform, pattern.slots, math.prod(shape[1:]))
+    return fold_pieces(add_piece, jnp.zeros(shape, accumulator), pattern.slots, length).astype(
+        dtype
+    )
+
+
+def _gather(weights: Array | None, x: Array, cols: Array) -> Array:
+    rows = take_rows(x, cols)
+    if weights is None:
+        return rows
+    weights = jnp.where(in_range(cols, len(x)), weights, 0)
+    return rows.astype(weights.dtype) * along_rows(weights, rows)
+
+
+def spmm_natively(
+    platform: str, weights: Array | None, x: Array, pattern: Pattern, *, num_rows: int, dtype: Any
+) -> Array:
+    is_supported = x.dtype in NATIVE_FLOATS and dtype in NATIVE_FLOATS
+    if not is_supported or pattern.rows is None or 0 in (pattern.slots, num_rows, x.size):
+        return spmm_with_xla(platform, weights, x, pattern, num_rows=num_rows, dtype=dtype)
+    layout = pattern.by_row
+    if layout is None and platform == "cpu" and math.prod(x.shape[1:]) <= _WIDEST_NARROW:
+        return _scatter_narrow(weights, x, pattern, num_rows).astype(dtype)
+    if layout is None:
+        rows, cols = pattern.spelled_out()
+        layout = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
+    results = [
+        partial_sums(pattern.slots, x),
+        jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype),
+    ]
+    long_row = np.int64(LONG_ROW)
+    return call_native(platform, "spmm", results, *layout, weights, x, piece_length=long_row)[1]
+
+
+def partial_sums(slots: int, x: Array) -> jax.ShapeDtypeStruct:
+    """Room for the pieces of long rows; see `row_sums.h`."""
+    pieces = 2 * math.ceil(slots / LONG_ROW)
+    return jax.ShapeDtypeStruct((pieces, math.prod(x.shape[1:])), accumulator_dtype(x.dtype))
+
+
+def _scatter_narrow(weights: Array | None, x: Array, pattern: Pattern, num_rows: int) -> Array:
+    out = jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), accumulator_dtype(x.dtype))
+    # Copies of the result must be cheap beside the entries. Their number depends on shapes alone,
+    # so the order of the sums does not depend on the number of threads.
+    affordable = pattern.slots // (2 * out.size)
+    stretches = 2 ** int(math.log2(max(1, min(8, affordable, pattern.slots // 2**15))))
+    turns = 4 if affordable >= 4 * stretches and out.size <= 2**12 else 1
+    copies = (stretches, turns, out.size if stretches * turns > 1 else 0)
+    results = [out, jax.ShapeDtypeStruct(copies, out.dtype)]
+    return call_native("cpu", "spmm_narrow", results, weights, x, pattern.rows, pattern.cols)[0]

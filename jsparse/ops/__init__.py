@@ -1,0 +1,53 @@
+"""The public ops, one module a family. Each checks its arguments, then composes the kernels."""
+
+from jsparse.ops import operators as _operators  # noqa: F401
+from jsparse.ops.capacity import with_capacity
+from jsparse.ops.dense import from_dense, to_dense
+from jsparse.ops.embedding import (
+    embedding_lookup,
+    embedding_lookup_sparse,
+    safe_embedding_lookup_sparse,
+)
+from jsparse.ops.matmul import sampled_matmul, sparse_dense_matmul
+from jsparse.ops.ordering import coalesce, prepare, reorder, transpose
+from jsparse.ops.segments import (
+    segment_logsumexp,
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_prod,
+    segment_softmax,
+    segment_sqrt_n,
+    segment_sum,
+)
+from jsparse.ops.sparse_segments import (
+    sparse_segment_mean,
+    sparse_segment_sqrt_n,
+    sparse_segment_sum,
+)
+
+__all__ = [
+    "coalesce",
+    "embedding_lookup",
+    "embedding_lookup_sparse",
+    "from_dense",
+    "prepare",
+    "reorder",
+    "safe_embedding_lookup_sparse",
+    "sampled_matmul",
+    "segment_logsumexp",
+    "segment_max",
+    "segment_mean",
+    "segment_min",
+    "segment_prod",
+    "segment_softmax",
+    "segment_sqrt_n",
+    "segment_sum",
+    "sparse_dense_matmul",
+    "sparse_segment_mean",
+    "sparse_segment_sqrt_n",
+    "sparse_segment_sum",
+    "to_dense",
+    "transpose",
+    "with_capacity",
+]

@@ -1,0 +1,3 @@
+"""Sparse linear algebra."""
+
+__all__: list[str] = []

@@ -1,0 +1,41 @@
+import zlib
+
+import jax
+import numpy as np
+import pytest
+
+import jsparse
+from jsparse.kernels.backends import uses_native
+
+
+@pytest.fixture(autouse=True)
+def _no_implicit_promotion(request):
+    """A test that mixes dtypes on purpose, or runs other libraries, is marked `promotes`."""
+    if request.node.get_closest_marker("promotes"):
+        yield
+        return
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@pytest.fixture(params=["xla", "native"])
+def implementation(request):
+    """Runs a test on each back end."""
+    try:
+        uses_native("cuda" if jax.default_backend() == "gpu" else "cpu", request.param)
+    except RuntimeError as error:
+        pytest.skip(str(error))
+    with jsparse.use_implementation(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name, so that each test has its own numbers on every run."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
