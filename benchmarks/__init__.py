@@ -1,0 +1,1 @@
+"""Speed, as ratios to peers. Each module prints its tables: `python -m benchmarks.NAME --help`."""
