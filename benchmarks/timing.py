@@ -1,12 +1,14 @@
 """Times contenders in turns in one process, and prints their ratios as a Markdown table."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 # PyTorch's threads spin for a moment after a call, which would slow the next contender.
@@ -40,6 +42,26 @@ def require_equal(results: Mapping[str, Any], tolerance: float = 1e-4) -> None:
     for name, actual in others:
         message = f"{name} differs from {first}"
         np.testing.assert_allclose(actual, expected, 0, tolerance * scale, err_msg=message)
+
+
+@functools.cache
+def copy_rate() -> float:
+    """The bytes a second that the device reads plus writes in a pass over 1 GiB, in place."""
+    array = jnp.zeros(2**28, np.float32)
+    increment = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def run() -> Any:
+        nonlocal array
+        array = increment(array)
+        return array
+
+    return 2 * 2**30 / race({"copy": run})["copy"]
+
+
+def traffic(num_bytes: int, seconds: float) -> str:
+    """How fast these bytes moved, beside the copy rate."""
+    rate = num_bytes / seconds
+    return f"{rate / 1e9:.0f} GB/s, {rate / copy_rate():.0%} of a copy's {copy_rate() / 1e9:.0f}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,142 @@
+"""One training step on a table, in jsparse and in its peers.
+
+All minimise half the squared distance of summed bags from fixed targets. Each contender owns a copy
+of the table and takes the next batch at each call, so that no step finds its rows in the cache.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+
+import jsparse
+
+LEARNING_RATE = 0.01
+ADAGRAD_EPS = 0.1  # Large enough that a first step depends on the gradient's size.
+
+
+class Problem(NamedTuple):
+    table: np.ndarray
+    batches: Sequence[np.ndarray]  # Each is [bags, length] ids.
+    targets: np.ndarray
+
+
+class Trainer(NamedTuple):
+    step: Callable[[], Any]
+    table: Callable[[], Any]
+
+
+def _loss(pooled: Any, targets: Any) -> Any:
+    return 0.5 * ((pooled - targets) ** 2).sum()
+
+
+def _in_jax(problem: Problem, step: Any, init: Any, convert: Any = jnp.asarray) -> Trainer:
+    compiled = jax.jit(step, donate_argnums=(0, 1))
+    batches = itertools.cycle([convert(ids) for ids in problem.batches])
+    table, targets = jnp.array(problem.table), jnp.asarray(problem.targets)
+    state = init(table)
+
+    def run() -> Any:
+        nonlocal table, state
+        table, state, loss = compiled(table, state, next(batches), targets)
+        return table, loss
+
+    return Trainer(run, lambda: table)
+
+
+def jsparse_step(optimizer: Any) -> Callable[..., Any]:
+    def loss_fn(table: Any, bags: Any, targets: Any) -> Any:
+        return _loss(jsparse.embedding_lookup_sparse(table, bags, combiner="sum"), targets)
+
+    def step(table: Any, state: Any, bags: Any, targets: Any) -> Any:
+        loss, grads = jsparse.value_and_grad(loss_fn)(table, bags, targets)
+        return *optimizer.apply(grads, state, table), loss
+
+    return step
+
+
+def with_jsparse(problem: Problem, optimizer: Any, implementation: Any = None) -> Trainer:
+    def step(*arguments: Any) -> Any:
+        with jsparse.use_implementation(implementation):
+            return jsparse_step(optimizer)(*arguments)
+
+    return _in_jax(problem, step, optimizer.init, jsparse.SparseTensor.from_padded)
+
+
+def plain_adagrad_step(table: Any, accumulator: Any, ids: Any, targets: Any) -> Any:
+    """Sparse Adagrad as one writes it by hand, with `segment_sum` and `.at`."""
+    loss, cotangent = jax.value_and_grad(_loss)(table[ids].sum(axis=1), targets)
+    rows, inverse = jnp.unique(
+        ids.ravel(), return_inverse=True, size=ids.size, fill_value=len(table)
+    )
+    sums = jax.ops.segment_sum(jnp.repeat(cotangent, ids.shape[1], axis=0), inverse, ids.size)
+    accumulator = accumulator.at[rows].add(sums * sums, indices_are_sorted=True)
+    change = -LEARNING_RATE * sums / (jnp.sqrt(accumulator[rows]) + ADAGRAD_EPS)
+    return table.at[rows].add(change, indices_are_sorted=True), accumulator, loss
+
+
+def with_plain_xla(problem: Problem) -> Trainer:
+    return _in_jax(problem, plain_adagrad_step, jnp.zeros_like)
+
+
+def with_dense_gradient(problem: Problem, optimizer: Any) -> Trainer:
+    """What `jax.grad` and a dense optimiser cost."""
+
+    def step(table: Any, state: Any, ids: Any, targets: Any) -> Any:
+        loss, grads = jax.value_and_grad(lambda t: _loss(t[ids].sum(axis=1), targets))(table)
+        if isinstance(optimizer, optax.GradientTransformation):
+            updates, state = optimizer.update(grads, state)
+            return optax.apply_updates(table, updates), state, loss
+        return *optimizer.apply(grads, state, table), loss
+
+    return _in_jax(problem, step, optimizer.init)
+
+
+def _flat_batches(problem: Problem) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    """The batches, the offsets of their bags, and the targets."""
+    bags, length = problem.batches[0].shape
+    batches = itertools.cycle([torch.from_numpy(ids.ravel()) for ids in problem.batches])
+    offsets = torch.arange(bags + 1, dtype=torch.int32) * length
+    return batches, offsets, torch.from_numpy(problem.targets)
+
+
+def with_pytorch(problem: Problem, make_optimizer: Callable[..., Any]) -> Trainer:
+    batches, offsets, targets = _flat_batches(problem)
+    bag = torch.nn.EmbeddingBag.from_pretrained(
+        torch.tensor(problem.table), freeze=False, mode="sum", sparse=True, include_last_offset=True
+    )
+    optimizer = make_optimizer(bag.parameters(), lr=LEARNING_RATE)
+    torch.sparse.check_sparse_tensor_invariants.disable()
+
+    def run() -> None:
+        optimizer.zero_grad()
+        _loss(bag(next(batches), offsets), targets).backward()
+        optimizer.step()
+
+    return Trainer(run, lambda: bag.weight.detach())
+
+
+pytorch_adagrad = functools.partial(torch.optim.Adagrad, eps=ADAGRAD_EPS)
+
+
+def with_fbgemm(problem: Problem) -> Trainer:
+    """The table-batched op, whose backward pass holds the Adagrad update."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+    batches, offsets, targets = _flat_batches(problem)
+    bag = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [(*problem.table.shape, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)],
+        optimizer=tbe.OptimType.EXACT_ADAGRAD,
+        learning_rate=LEARNING_RATE,
+        eps=ADAGRAD_EPS,
+        bounds_check_mode=tbe.BoundsCheckMode.NONE,
+    )
+    (table,) = bag.split_embedding_weights()
+    table.copy_(torch.from_numpy(problem.table))
+    return Trainer(lambda: _loss(bag(next(batches), offsets), targets).backward(), lambda: table)
