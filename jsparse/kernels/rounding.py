@@ -17,6 +17,11 @@ def scramble(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
+def seed_for(step: Array, leaf: int) -> Array:
+    """The seed of one step's noise for one of a model's arrays."""
+    return scramble(scramble(step.astype(np.uint32)) + np.uint32(leaf))
+
+
 def round_rows(rows: Array, dtype: Any, ids: Array, seed: Array | None) -> Array:
     """Casts the rows `ids` of a table to its dtype: to nearest, or at random if given a seed."""
     if seed is None or rows.dtype == dtype:

@@ -1,8 +1,10 @@
 """Turns a rule for one row into an optimiser over pytrees of sparse and dense gradients."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, ParamSpec, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,23 @@ import numpy as np
 import optax
 from jax import Array
 
-from jsparse.indexing import accumulator_dtype
+from jsparse.indexing import accumulator_dtype, is_concrete
 from jsparse.kernels.backends import Implementation, use_implementation
-from jsparse.kernels.row_update import Clock, update_all_rows, update_rows
+from jsparse.kernels.rounding import seed_for
+from jsparse.kernels.row_update import Clock, RowFunction
 from jsparse.slices import is_slices
+from jsparse.train import leaves
+from jsparse.train.row_rule import (
+    Bounds,
+    Rule,
+    Slot,
+    Step,
+    as_row_function,
+    with_bounds,
+    with_decay,
+)
+
+_LAST_STEP = "last_step"
 
 
 class State(NamedTuple):
@@ -25,103 +40,266 @@ class State(NamedTuple):
     """For each of the rule's slots, a pytree like the parameters."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """State that a rule keeps for each weight, or with `per_row` for each row."""
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Optimizer`, which every rule passes on."""
 
-    initial: Any = 0.0
-    per_row: bool = False
-
-
-class Step(NamedTuple):
-    """The scalars that a rule may use."""
-
-    learning_rate: Array
-    count: Array  # type: ignore[assignment]
-    """The number of this step, from 1, as a float."""
+    weight_decay: float | None
+    catch_up_decay: bool
+    gradient_bounds: Bounds | None
+    weight_bounds: Bounds | None
+    stochastic_rounding: bool
+    lazy: bool
+    implementation: Implementation | None
 
 
-Slots = dict[str, Array]
-# From one row's weights, summed gradient and slots, to its new weights and slots.
-Rule = Callable[[Array, Array, Slots, Step], tuple[Array, Slots]]
-
-
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Optimizer:
-    """A row rule with its state. The functions of `jsparse.train` make these."""
+    """A rule for one row, as an optimiser. `adagrad` and the others make these; so can you.
 
-    def __init__(
-        self,
-        rule: Rule,
-        slots: Mapping[str, Slot],
-        learning_rate: optax.ScalarOrSchedule,
-        implementation: Implementation | None = None,
-    ) -> None:
-        self._rule, self._slots, self._learning_rate = rule, dict(slots), learning_rate
-        self._implementation = implementation
-        self._compiled_apply = jax.jit(self._apply)
+    Duplicate ids are summed, padding is skipped, and the rule runs once on each touched row. A
+    dense gradient touches all rows. Integer leaves are not trained. Tables of bfloat16 and float16
+    have float32 state, and the rule sees them as float32.
+
+    Optimisers with the same rule and settings are equal and hash alike. Functions, such as
+    schedules, and arrays are compared by identity.
+
+    Args:
+        rule: `rule(weights, gradient, slots, step) -> (weights, slots)` in plain JAX, for one row.
+            `slots` is a dict of that row's state, and `step` is a `Step`.
+        slots: The name of each piece of state, with its `Slot`.
+        learning_rate: A scalar, or an optax schedule, which gets the number of earlier steps.
+        weight_decay: Decoupled decay, as in AdamW: a touched row first loses the fraction
+            `learning_rate * weight_decay` of its weights.
+        catch_up_decay: Whether a touched row also decays for each step that it sat out, at the
+            present learning rate. This adds the slot "last_step", an int32 for each row.
+        gradient_bounds: `(low, high)` for each element of a row's summed gradient. Either may be
+            None.
+        weight_bounds: `(low, high)` for the new weights of touched rows. Either may be None.
+        stochastic_rounding: Whether bfloat16 and float16 weights round up or down at random, so
+            that small updates survive on average. The noise is a function of the step and the
+            weight's place, so runs repeat exactly.
+        lazy: False makes sparse gradients dense, so that untouched rows get a gradient of zero,
+            as in optax. A step's time and memory then follow the table's size.
+        implementation: "xla" or "native" forces a kernel; see `jsparse.use_implementation`.
+
+    Example:
+        >>> def signum(w, g, slots, step):
+        ...     trace = 0.9 * slots["trace"] + g
+        ...     return w - step.learning_rate * jnp.sign(trace), {"trace": trace}
+        >>> opt = jsparse.train.Optimizer(signum, {"trace": jsparse.train.Slot()}, 0.25)
+        >>> table, grads = jnp.ones(3), jsparse.IndexedSlices([-1.0, 3.0], [1, 1], (3,))
+        >>> print(opt.apply(grads, opt.init(table), table)[0])
+        [1.   0.75 1.  ]
+    """
+
+    rule: Rule
+    slots: Mapping[str, Slot]
+    learning_rate: optax.ScalarOrSchedule
+    _: dataclasses.KW_ONLY
+    weight_decay: float | None = None
+    catch_up_decay: bool = False
+    gradient_bounds: Bounds | None = None
+    weight_bounds: Bounds | None = None
+    stochastic_rounding: bool = False
+    lazy: bool = True
+    implementation: Implementation | None = None
+
+    def __post_init__(self) -> None:
+        if _LAST_STEP in self.slots or not all(isinstance(x, Slot) for x in self.slots.values()):
+            raise ValueError(
+                f"`slots` is {self.slots}, but must map names other than {_LAST_STEP!r} to "
+                "jsparse.train.Slot objects."
+            )
+        if self.catch_up_decay and self.weight_decay is None:
+            raise ValueError("`catch_up_decay` is set, but there is no `weight_decay`. Give one.")
+        _check_bounds(self.gradient_bounds, "gradient_bounds")
+        _check_bounds(self.weight_bounds, "weight_bounds")
 
     def init(self, params: Any) -> State:
-        """The state for a pytree of arrays. It is float32 for narrower floats."""
-
-        def filled(slot: Slot, param: Array) -> Array:
-            shape = jnp.shape(param)[:1] if slot.per_row else None
-            return jnp.full_like(param, slot.initial, accumulator_dtype(param.dtype), shape)
-
-        params = jax.tree.map(jnp.asarray, params)
-        slots = {
-            name: jax.tree.map(lambda param, slot=slot: filled(slot, param), params)
-            for name, slot in self._slots.items()
-        }
-        return State(jnp.zeros((), np.int32), slots)
+        """The state for a pytree of arrays, sharded as they are. It can be donated at once."""
+        return self._compiled_init(params)
 
     def apply(self, grads: Any, state: State, params: Any) -> tuple[Any, State]:
-        """One step. Returns the new parameters and state.
+        """One fused step. Returns the new parameters and state.
 
-        For an `IndexedSlices`, duplicate ids are summed and each touched row is updated once. The
-        other rows and their state stay as they are. The update is in place only inside a `jit`
-        that donates the parameters and the state.
+        Rows that an `IndexedSlices` does not touch stay as they are, with their state, and so does
+        a leaf whose gradient is None. The update is in place only inside a `jit` that donates the
+        parameters and the state.
         """
-        with use_implementation(self._implementation):
+        with use_implementation(self.implementation):
             return self._compiled_apply(grads, state, params)
 
+    def update(
+        self, updates: Any, state: State, params: Any = None, **extra_args: Any
+    ) -> tuple[Any, State]:
+        """optax's form of a step: from gradients to the changes, for `apply_updates`.
+
+        A sparse gradient gives an `IndexedSlices` with distinct ids. Writing those rows out takes
+        time and memory that `apply` saves. `params` may be left out if the change does not depend
+        on the weights. `extra_args` are ignored.
+        """
+        with use_implementation(self.implementation):
+            return self._compiled_update(updates, state, params)
+
+    @functools.cached_property
+    def _compiled_init(self) -> Callable[..., State]:
+        return jax.jit(self._init)
+
+    @functools.cached_property
+    def _compiled_apply(self) -> Callable[..., tuple[Any, State]]:
+        return jax.jit(self._apply)
+
+    @functools.cached_property
+    def _compiled_update(self) -> Callable[..., tuple[Any, State]]:
+        return jax.jit(self._update)
+
+    def _init(self, params: Any) -> State:
+        tree: Any
+        arrays, tree = jax.tree.flatten(params)
+        own = [self._fresh_slots(x) for x in arrays]
+        slots = {name: tree.unflatten([x.get(name) for x in own]) for name in self._slot_names}
+        return State(jnp.zeros((), np.int32), slots)
+
+    @property
+    def _slot_names(self) -> list[str]:
+        return [*self.slots, _LAST_STEP] if self.catch_up_decay else [*self.slots]
+
+    def _fresh_slots(self, param: Array) -> dict[str, Array]:
+        if not leaves.is_trained(param):
+            return {}
+        dtype = accumulator_dtype(param.dtype)
+        slots = {
+            k: leaves.filled(param, x.initial, dtype, x.per_row) for k, x in self.slots.items()
+        }
+        if self.catch_up_decay:
+            slots[_LAST_STEP] = leaves.filled(param, 0, np.int32, per_row=True)
+        return slots
+
     def _apply(self, grads: Any, state: State, params: Any) -> tuple[Any, State]:
-        rate = self._learning_rate
+        return self._step(leaves.apply, grads, state, params)
+
+    def _update(self, grads: Any, state: State, params: Any) -> tuple[Any, State]:
+        if params is not None:
+            return self._step(leaves.update, grads, state, params)
+        stand_ins = jax.tree.map(lambda g: jnp.zeros(g.shape, g.dtype), grads, is_leaf=is_slices)
+        return self._step(leaves.update_without_weights, grads, state, stand_ins)
+
+    def _step(self, on_leaf: Any, grads: Any, state: State, params: Any) -> tuple[Any, State]:
+        """Maps `on_leaf(function, [param, *slots], grad, clock)`, which returns such a list."""
+        names = self._slot_names
+        if not isinstance(state, State) or state.slots.keys() != set(names):
+            found = f"has slots {list(state.slots)}" if isinstance(state, State) else "is no State"
+            raise ValueError(
+                f"`state` {found}, but this optimiser needs a State with slots {names}. Make it "
+                "with this optimiser's `init`, and pass (grads, state, params) in that order."
+            )
+        rate = self.learning_rate
         rate = rate(state.count) if callable(rate) else rate
-        clock = Clock(optax.safe_increment(state.count), None)
+        count = jnp.asarray(optax.safe_increment(state.count), np.int32)
         tree: Any
         paths_and_params, tree = jax.tree.flatten_with_path(params)
-        slots = [tree.flatten_up_to(state.slots[name]) for name in self._slots]
-        updated = [
-            self._update(jax.tree_util.keystr(path), grad, [param, *own], rate, clock)
-            for (path, param), grad, *own in zip(
-                paths_and_params, tree.flatten_up_to(grads), *slots, strict=True
-            )
-        ]
-        params, *new_slots = (
-            tree.unflatten([arrays[i] for arrays in updated]) for i in range(1 + len(slots))
+        others = map(tree.flatten_up_to, (grads, *map(state.slots.get, names)))
+        results = []
+        for (path, param), grad, *own in zip(paths_and_params, *others, strict=True):
+            if grad is None or not leaves.is_trained(param):
+                results.append(on_leaf(None, [param, *own], None, None))
+                continue
+            self._check_leaf(jax.tree_util.keystr(path), param, grad, own)
+            function = self._row_function(rate, count, accumulator_dtype(param.dtype))
+            is_random = self.stochastic_rounding and param.dtype.itemsize < 4
+            clock = Clock(count, seed_for(count, len(results)) if is_random else None)
+            grad = grad if self.lazy else leaves.densified(grad)
+            results.append(on_leaf(function, [param, *own], grad, clock))
+        first, *slots = (tree.unflatten([x[i] for x in results]) for i in range(1 + len(names)))
+        return first, State(count, dict(zip(names, slots, strict=True)))
+
+    def _check_leaf(self, path: str, param: Array, grad: Any, own: list[Any]) -> None:
+        leaves.check_gradient(grad, param, "grads", path)
+        expected = jax.eval_shape(self._fresh_slots, param)
+        for name, slot in zip(self._slot_names, own, strict=True):
+            if (found := _describe(slot)) != (wanted := _describe(expected[name])):
+                raise ValueError(
+                    f"`state.slots[{name!r}]{path}` is {found}, but `params{path}` needs "
+                    f"{wanted}. Make the state with `init`, from these parameters."
+                )
+
+    def _row_function(self, rate: Any, count: Array, dtype: np.dtype) -> RowFunction:
+        step = Step(jnp.asarray(rate, dtype), count.astype(dtype))
+        if step.learning_rate.ndim:
+            raise ValueError(f"`learning_rate` has shape {jnp.shape(rate)}, but must be a scalar.")
+        function = as_row_function(self.rule, self.slots, step)
+        if self.weight_decay is not None:
+            decay = step.learning_rate * jnp.asarray(self.weight_decay, dtype)
+            function = with_decay(function, self.slots, decay, self.catch_up_decay)
+        return with_bounds(function, self.gradient_bounds, self.weight_bounds)
+
+    @functools.cached_property
+    def _call(self) -> tuple[Any, Mapping[str, Any]]:
+        """What made this optimiser, and from which arguments. `rule_factory` overwrites it."""
+        return type(self), {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Optimizer) and _by_value(self._call) == _by_value(other._call)
+
+    def __hash__(self) -> int:
+        return hash(_by_value(self._call))
+
+    def __repr__(self) -> str:
+        maker, arguments = self._call
+        parameters = inspect.signature(maker).parameters
+        given = [f"{k}={x!r}" for k, x in arguments.items() if x is not parameters[k].default]
+        return f"{maker.__name__}({', '.join(given)})"
+
+
+Arguments = ParamSpec("Arguments")
+
+
+def rule_factory(make: Callable[Arguments, Optimizer]) -> Callable[Arguments, Optimizer]:
+    """Spells out `**options` in a signature, and lets the optimisers compare by their arguments."""
+    own = inspect.signature(make)
+    parameters = {k: x for k, x in own.parameters.items() if x.kind != x.VAR_KEYWORD}
+    for name in Options.__annotations__:
+        parameters.setdefault(name, inspect.signature(Optimizer).parameters[name])
+    signature = own.replace(parameters=list(parameters.values()))
+
+    @functools.wraps(make)
+    def factory(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Optimizer:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        optimizer = make(*args, **kwargs)
+        vars(optimizer)["_call"] = (factory, bound.arguments)
+        return optimizer
+
+    factory.__signature__ = signature  # type: ignore[attr-defined]
+    return factory
+
+
+def _by_value(setting: Any) -> Hashable:
+    if isinstance(setting, Slot):
+        setting = vars(setting)
+    if isinstance(setting, Mapping):
+        return frozenset((key, _by_value(x)) for key, x in setting.items())
+    if isinstance(setting, tuple | list):
+        return tuple(map(_by_value, setting))
+    is_value = isinstance(setting, Hashable) and not isinstance(setting, Array)
+    return setting if is_value else ("object", id(setting))
+
+
+def _describe(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}" if isinstance(array, _SHAPED) else repr(array)
+
+
+_SHAPED = (Array, jax.ShapeDtypeStruct)
+
+
+def _check_bounds(bounds: Any, name: str) -> None:
+    if bounds is None:
+        return
+    is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
+    if not is_pair or (
+        all(x is not None for x in bounds) and is_concrete(bounds) and not bounds[0] <= bounds[1]
+    ):
+        raise ValueError(
+            f"`{name}` is {bounds!r}, but must be a pair (low, high) with low <= high. "
+            "None leaves a side open."
         )
-        return params, State(clock.step, dict(zip(self._slots, new_slots, strict=True)))
-
-    def _update(
-        self, name: str, grad: Any, arrays: list[Array], rate: Any, clock: Clock
-    ) -> list[Array]:
-        param = arrays[0]
-        if grad.shape != param.shape:
-            raise ValueError(
-                f"`grads{name}` has shape {grad.shape}, but `params{name}` has {param.shape}."
-            )
-        dtype = accumulator_dtype(param.dtype)
-        step = Step(jnp.asarray(rate, dtype), clock.step.astype(dtype))
-
-        def on_row(gradient: Array, weights: Array, *slots: Array) -> list[Array]:
-            named = dict(zip(self._slots, slots, strict=True))
-            weights, named = self._rule(weights, gradient, named, step)
-            return [weights, *(named[name] for name in self._slots)]
-
-        if is_slices(grad):
-            return update_rows(on_row, arrays, grad._terms, clock)
-        if param.ndim == 0:
-            return [
-                x[0] for x in update_all_rows(on_row, [x[None] for x in arrays], grad[None], clock)
-            ]
-        return update_all_rows(on_row, arrays, grad, clock)

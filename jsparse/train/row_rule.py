@@ -1,0 +1,114 @@
+"""What a row rule is, and the options that all rules share, added around one."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jsparse.kernels.row_update import RowFunction
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """State that a rule of your own keeps for each weight. See `Optimizer`.
+
+    Attributes:
+        initial: The scalar that fills it at first.
+        per_row: Whether it holds one number for each row instead.
+        decays: Whether weight decay shrinks it too. Set this if the rule derives the weights from
+            the slot, as FTRL does, since decay would otherwise be undone at once.
+
+    Example:
+        >>> jsparse.train.rowwise_adagrad(0.1).slots
+        {'accumulator': Slot(initial=0.0, per_row=True, decays=False)}
+    """
+
+    initial: Any = 0.0
+    _: dataclasses.KW_ONLY
+    per_row: bool = False
+    decays: bool = False
+
+
+class Step(NamedTuple):
+    """The scalars that a rule may use. See `Optimizer`."""
+
+    learning_rate: Array
+    """The rate of this step, if it has a schedule."""
+    count: Array  # type: ignore[assignment]
+    """The number of this step, from 1, as a float."""
+
+
+Slots = dict[str, Array]
+# From one row's weights, summed gradient and slots, to its new weights and slots.
+Rule = Callable[[Array, Array, Slots, Step], tuple[Array, Slots]]
+# The least and the greatest value. None leaves that side open.
+Bounds = tuple[float | None, float | None]
+
+
+def as_row_function(rule: Rule, slots: Mapping[str, Slot], step: Step) -> RowFunction:
+    """The rule in the form that the row update takes, with its results checked."""
+
+    def function(gradient: Array, weights: Array, *own: Array) -> list[Array]:
+        old = (weights, dict(zip(slots, own, strict=True)))
+        new = rule(weights, gradient, dict(old[1]), step)
+        found, expected = (jax.tree.map(jnp.shape, x) for x in (new, old))
+        if found != expected:
+            raise ValueError(
+                f"`rule` returned shapes {found}, but must return the row's weights and a dict of "
+                f"all its slots, with shapes {expected}."
+            )
+        return [jnp.asarray(x, weights.dtype) for x in (new[0], *map(new[1].get, slots))]
+
+    return function
+
+
+def only_adds(function: RowFunction, gradient: Any, *rows: Any) -> bool:
+    """Whether the new weights are the old ones plus something that does not depend on them."""
+    jaxpr = jax.make_jaxpr(function)(gradient, *rows).jaxpr
+    old, new = jaxpr.invars[1], jaxpr.outvars[0]
+    reads = [x for equation in jaxpr.eqns for x in equation.invars] + jaxpr.outvars
+    return sum(x is old or x is new for x in reads) == 2 and any(
+        equation.primitive.name in ("add", "sub")
+        and equation.invars[0] is old
+        and equation.outvars[0] is new
+        for equation in jaxpr.eqns
+    )
+
+
+def with_decay(
+    function: RowFunction, slots: Mapping[str, Slot], rate: Array, catches_up: bool
+) -> RowFunction:
+    """Takes the fraction `rate` off the weights first.
+
+    If it catches up, it takes one more array: the steps since the row's last update.
+    """
+
+    def decayed(gradient: Array, weights: Array, *own: Array) -> list[Array]:
+        own, elapsed = own[: len(slots)], own[len(slots) :]
+        lost = -jnp.expm1(elapsed[0] * jnp.log1p(-jnp.minimum(rate, 1))) if catches_up else rate
+        kept = [x - lost * x if s.decays else x for s, x in zip(slots.values(), own, strict=True)]
+        if not only_adds(function, gradient, weights, *kept):
+            return [*function(gradient, weights - lost * weights, *kept), *elapsed]
+        # Usual decays are below the weights' precision, and survive only as part of the step.
+        change, *new = function(gradient, -lost * weights, *kept)
+        return [weights + change, *new, *elapsed]
+
+    return decayed
+
+
+def with_bounds(
+    function: RowFunction, of_gradient: Bounds | None, of_weights: Bounds | None
+) -> RowFunction:
+    """Clips the summed gradient before `function`, and the weights after it."""
+
+    def clip(x: Array, bounds: Bounds | None) -> Array:
+        return x if bounds is None else jnp.clip(x, *bounds).astype(x.dtype)
+
+    def bounded(gradient: Array, *rows: Array) -> list[Array]:
+        weights, *own = function(clip(gradient, of_gradient), *rows)
+        return [clip(weights, of_weights), *own]
+
+    return bounded
