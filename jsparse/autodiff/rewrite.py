@@ -26,6 +26,8 @@ from jsparse.autodiff.analysis import (
     scatter_height,
 )
 from jsparse.indexing import PADDING, as_indices, in_range
+from jsparse.kernels import Pattern, spmm
+from jsparse.kernels.mesh import whole
 from jsparse.kernels.pattern import fold_batch
 from jsparse.slices import RowTerms
 
@@ -67,18 +69,20 @@ def evaluate(closed: Any, wanted: Sequence[int], analyses: Analyses, *inputs: An
 
 
 def _placed_rows(equation: Any, operands: list[Any]) -> Parts:
-    """The rows that an equation adds of its own."""
+    """The rows that an equation adds of its own. On a mesh, every device gets all of them."""
     name, num_rows = equation.primitive.name, equation.outvars[0].aval.shape[0]
     if name == "scatter-add":
-        return [_scattered_rows(equation, operands[1], operands[2])]
+        return [_scattered_rows(equation, whole(operands[1]), whole(operands[2]))]
     if name == "dynamic_update_slice":
-        rows = operands[1]
+        rows = whole(operands[1])
         first = jnp.clip(as_indices(operands[2], "index"), 0, num_rows - len(rows))
         return [RowTerms(first + jnp.arange(len(rows), dtype=first.dtype), rows)]
     if name == "pad":
         low, _, gap = map(int, equation.params["padding_config"][0])
         return [
-            RowTerms(low + (gap + 1) * jnp.arange(len(operands[0]), dtype=np.int32), operands[0])
+            RowTerms(
+                low + (gap + 1) * jnp.arange(len(operands[0]), dtype=np.int32), whole(operands[0])
+            )
         ]
     if name == SPMM:
         weights, x, pattern = equation.params["tree"].unflatten(operands)
@@ -103,13 +107,15 @@ def _scattered_rows(equation: Any, index: Any, updates: Any) -> RowTerms:
 
 
 def _product_rows(weights: Any, x: Any, pattern: Any, num_rows: int) -> RowTerms:
+    weights, pattern = whole((weights, Pattern(pattern.rows, pattern.cols)))
     ids, sources = pattern.spelled_out()
     is_entry = in_range(ids, num_rows) & in_range(sources, len(x))
     if weights is not None:
         weights = jnp.where(is_entry, weights, 0)
-    terms = RowTerms(jnp.where(is_entry, ids, PADDING), x, pattern.cols, weights)
-    # Where `x` is itself a table, the gradient must not carry all of it along.
-    return RowTerms(terms.ids, terms.expanded()) if len(x) > 2 * pattern.slots else terms
+    ids = jnp.where(is_entry, ids, PADDING)
+    if len(x) > 2 * pattern.slots:  # `x` is itself a table, which the gradient must not carry.
+        return RowTerms(ids, whole(spmm(weights, x, Pattern(None, sources), pattern.slots)))
+    return RowTerms(ids, whole(x), pattern.cols, weights)
 
 
 def _transformed(equation: Any, operands: list[Any], part: RowTerms) -> RowTerms:
@@ -125,9 +131,9 @@ def _transformed(equation: Any, operands: list[Any], part: RowTerms) -> RowTerms
             values=values.reshape(len(values), *equation.outvars[0].aval.shape[1:])
         )
     if name == "reshard":  # It may switch between automatic and explicit axes.
-        whole = equation.outvars[0].aval.sharding.update(spec=jax.P())
-        is_same_mesh = whole.mesh == equation.invars[0].aval.sharding.mesh
-        return part if is_same_mesh else jax.reshard(part, whole)
+        replicated = equation.outvars[0].aval.sharding.update(spec=jax.P())
+        is_same_mesh = replicated.mesh == equation.invars[0].aval.sharding.mesh
+        return part if is_same_mesh else jax.reshard(part, replicated)
     if name in SUMS_OVER_DEVICES:
         to = "invarying" if name == "psum_invariant" else "varying"
         return gather_terms(part, equation.params["axes"], to)

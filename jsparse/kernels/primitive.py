@@ -1,6 +1,8 @@
 """A JAX primitive over pytrees. This is the kernels' only use of JAX's interpreters."""
 
 import functools
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jsparse.kernels import backends
+from jsparse.kernels.mesh import axes_of, explicit_mesh, on_each_device, split_as
 
 # Takes the platform's name, then the kernel's own operands and parameters.
 Version = Callable[..., Any]
@@ -19,7 +22,7 @@ class Kernel:
     """An operation with an XLA version, which defines it, and native versions.
 
     Operands are pytrees of arrays and parameters are hashable. Unless rules are given, it has no
-    derivative, and `vmap` runs it in a loop.
+    derivative, `vmap` runs it in a loop, and on a mesh every device runs it on the whole operands.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class Kernel:
         self.primitive.multiple_results = True
         self._result_types, self._xla, self._native = result_types, xla, native
         self._platforms = platforms
+        self._on_mesh: Callable[..., Any] = _on_whole_operands
         self.primitive.def_impl(self._run_eagerly)
         self.primitive.def_abstract_eval(self._abstract_eval)
         mlir.register_lowering(self.primitive, functools.partial(self._lower, "other"))
@@ -74,6 +78,14 @@ class Kernel:
 
         batching.fancy_primitive_batchers[self.primitive] = batch
 
+    def define_sharding(self, rule: Callable[..., Any]) -> None:
+        """`rule(run, *operands, **params)` spreads the work over an explicit mesh.
+
+        Inside `on_each_device` it calls `run` like the kernel. The rule is applied when lowering,
+        so that transformations see one operation on whole arrays.
+        """
+        self._on_mesh = rule
+
     def define_bilinear(self, transpose: Callable[..., Array]) -> None:
         """Declares the one result linear in each of the first two operands, which are arrays.
 
@@ -97,7 +109,8 @@ class Kernel:
             operands = tree.unflatten([*leaves[:leaf], leaves[leaf].aval, *leaves[leaf + 1 :]])
             which = leaf + (operands[0] is None)
             with backends.use_implementation(params.pop("implementation")):
-                results[leaf] = transpose(which, cotangents[0], *operands, **params)
+                result = transpose(which, cotangents[0], *operands, **params)
+            results[leaf] = split_as(result, *axes_of(leaves[leaf].aval))
             return results
 
         ad.primitive_jvps[self.primitive] = jvp
@@ -108,12 +121,17 @@ class Kernel:
 
         def jvp(primals: Any, tangents: Any, *, tree: Any, **params: Any) -> Any:
             def flat(*leaves: Any) -> list[Array]:
-                return jax.tree.leaves(equivalent(*tree.unflatten(leaves), **params))
+                return self._spread(equivalent, tree.unflatten(leaves), params)
 
             with backends.use_implementation(params.pop("implementation")):
                 return jax.jvp(flat, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
         ad.primitive_jvps[self.primitive] = jvp
+
+    def _spread(self, run: Callable[..., Any], operands: Any, params: Any) -> list[Array]:
+        if explicit_mesh(operands):
+            run = functools.partial(self._on_mesh, run)
+        return jax.tree.leaves(run(*operands, **params))
 
     def _batch_in_a_loop(self, size: int, operands: Any, batched: Any, **params: Any) -> Any:
         def one(i: Array) -> Any:
@@ -134,12 +152,13 @@ class Kernel:
 
     def _abstract_eval(self, *avals: Any, tree: Any, implementation: Any, **params: Any) -> Any:
         types = jax.tree.leaves(self._result_types(*tree.unflatten(avals), **params))
+        sharding = max((x.sharding for x in avals), key=lambda x: len(x.mesh.axis_names))
         return [
             avals[0].update(
                 shape=x.shape,
                 dtype=x.dtype,
                 weak_type=False,
-                sharding=x.sharding or avals[0].sharding.update(spec=jax.P(*[None] * x.ndim)),
+                sharding=x.sharding or sharding.update(spec=jax.P(*[None] * x.ndim)),
             )
             for x in types
         ]
@@ -148,16 +167,39 @@ class Kernel:
         self, platform: str, ctx: Any, *values: Any, tree: Any, implementation: Any, **params: Any
     ) -> Any:
         is_native = backends.uses_native(platform, implementation) and platform in self._platforms
-        version = self._native if is_native else self._xla
+        if implementation != "xla" and any(map(_is_partitioned_automatically, ctx.avals_in)):
+            _warn_of_automatic_axes()
+            is_native &= implementation == "native"
+        version = functools.partial(self._native if is_native else self._xla, platform)
 
         def flat(*leaves: Array) -> list[Array]:
             with backends.use_implementation(implementation):
-                return jax.tree.leaves(version(platform, *tree.unflatten(leaves), **params))
+                return self._spread(version, tree.unflatten(leaves), params)
 
         # Inside `shard_map`, each device just runs the version on what it has.
         local = jax.sharding.ManualAxisType()
         avals = [aval.update(manual_axis_type=local) for aval in ctx.avals_in]
         return mlir.lower_fun(flat, multiple_results=True)(ctx.replace(avals_in=avals), *values)
+
+
+def _on_whole_operands(run: Callable[..., Any], *operands: Any, **params: Any) -> Any:
+    return on_each_device(functools.partial(run, **params), jax.P(), jax.P(), *operands)
+
+
+def _is_partitioned_automatically(aval: Any) -> bool:
+    mesh = aval.sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes) > 1
+
+
+@functools.cache
+def _warn_of_automatic_axes() -> None:
+    warnings.warn(
+        "This mesh has automatic axes, so jsparse cannot see how its arrays are sharded. Results "
+        "are right, but XLA cannot split the native kernels, and may gather a table onto every "
+        "device. Make the mesh with axis_types=jax.sharding.AxisType.Explicit for each axis.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -9,25 +9,34 @@ from jax import Array, lax
 
 from jsparse.indexing import accumulator_dtype
 from jsparse.kernels.group import require_countable
+from jsparse.kernels.mesh import Axes, axes_of, split_as
 from jsparse.kernels.pattern import Pattern, fold_batch
 from jsparse.kernels.primitive import Kernel
 from jsparse.kernels.sddmm import sddmm_natively, sddmm_with_xla
+from jsparse.kernels.sharded_products import sddmm_type, sharded_sddmm, sharded_spmm, spmm_type
 from jsparse.kernels.spmm import spmm_natively, spmm_with_xla
 
 
 def spmm(
-    weights: Array | None, x: Array, pattern: Pattern, num_rows: int, dtype: Any = None
+    weights: Array | None,
+    x: Array,
+    pattern: Pattern,
+    num_rows: int,
+    dtype: Any = None,
+    row_axes: Axes = (),
 ) -> Array:
     """`out[rows[k]] += weights[k] * x[cols[k]]`, of shape `[num_rows, *x.shape[1:]]`.
 
     Padding adds nothing. `weights` of None means ones. Sums are kept in the accumulator dtype of
-    `x`; `dtype` is any that has the same accumulator, and by default that of `x`.
+    `x`; `dtype` is any that has the same accumulator, and by default that of `x`. On a mesh,
+    `row_axes` split the result's rows.
     """
     require_countable(pattern.slots)
     if weights is not None:
         weights = weights.astype(accumulator_dtype(x.dtype))
     dtype = np.dtype(x.dtype if dtype is None else dtype)
-    return spmm_kernel(weights, x, pattern.with_one_dtype(), num_rows=num_rows, dtype=dtype)
+    pattern = pattern.with_one_dtype()
+    return spmm_kernel(weights, x, pattern, num_rows=num_rows, dtype=dtype, row_axes=row_axes)
 
 
 def sddmm(a: Array, b: Array, pattern: Pattern) -> Array:
@@ -38,8 +47,8 @@ def sddmm(a: Array, b: Array, pattern: Pattern) -> Array:
 
 def gather(x: Array, ids: Array) -> Array:
     """`x[ids]`, with zeros for ids out of range. Its gradient is summed by spmm."""
-    rows = spmm(None, x, Pattern(None, ids.reshape(ids.size)), ids.size)
-    return rows.reshape(*ids.shape, *x.shape[1:])
+    flat = split_as(ids, *axes_of(ids)[:1]).reshape(ids.size)
+    return spmm(None, x, Pattern(None, flat), ids.size).reshape(*ids.shape, *x.shape[1:])
 
 
 def sum_by_row(x: Array, rows: Array, num_rows: int, dtype: Any = None) -> Array:
@@ -47,26 +56,18 @@ def sum_by_row(x: Array, rows: Array, num_rows: int, dtype: Any = None) -> Array
     return spmm(None, x, Pattern(rows, None), num_rows, dtype)
 
 
-def _spmm_type(weights: Any, x: Any, pattern: Any, *, num_rows: int, dtype: Any) -> Any:
-    return jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype)
-
-
-def _sddmm_type(a: Any, b: Any, pattern: Pattern) -> Any:
-    return jax.ShapeDtypeStruct((pattern.slots,), accumulator_dtype(b.dtype))
-
-
 def _transpose_spmm(
     which: int, cotangent: Array, weights: Any, x: Any, pattern: Pattern, **params: Any
 ) -> Array:
     if which == 0:
         return sddmm(cotangent, x, pattern)
-    return spmm(weights, cotangent, pattern.transposed(), x.shape[0], x.dtype)
+    return spmm(weights, cotangent, pattern.transposed(), x.shape[0], x.dtype, axes_of(x)[0])
 
 
 def _transpose_sddmm(which: int, cotangent: Array, a: Any, b: Any, pattern: Pattern) -> Array:
     if which == 0:
-        return spmm(cotangent, b, pattern, a.shape[0], a.dtype)
-    return spmm(cotangent, a, pattern.transposed(), b.shape[0], b.dtype)
+        return spmm(cotangent, b, pattern, a.shape[0], a.dtype, axes_of(a)[0])
+    return spmm(cotangent, a, pattern.transposed(), b.shape[0], b.dtype, axes_of(b)[0])
 
 
 # Under `vmap` the examples' entries are put end to end. An unbatched table is never copied.
@@ -90,11 +91,14 @@ def _fold_side(
     return x, ids.reshape(ids.size)
 
 
-def _batch_spmm(size: int, operands: Any, batched: Any, *, num_rows: int, dtype: Any) -> Array:
+def _batch_spmm(
+    size: int, operands: Any, batched: Any, *, num_rows: int, dtype: Any, row_axes: Axes
+) -> Array:
     (weights, x, pattern), (weights_batched, x_batched, in_pattern) = operands, batched
     shares_matrix = not weights_batched and not any(jax.tree.leaves(in_pattern))
     if shares_matrix and pattern.slots >= x.shape[1]:  # Wider rows are cheaper than more entries.
-        return jnp.moveaxis(spmm(weights, jnp.moveaxis(x, 0, 1), pattern, num_rows, dtype), 1, 0)
+        wide = spmm(weights, jnp.moveaxis(x, 0, 1), pattern, num_rows, dtype, row_axes)
+        return jnp.moveaxis(wide, 1, 0)
     if weights is not None:
         weights = lax.collapse(_with_batch(weights, weights_batched, size), 0, 2)
     x, cols = _fold_side(size, x, x_batched, pattern.cols, in_pattern.cols)
@@ -102,7 +106,8 @@ def _batch_spmm(size: int, operands: Any, batched: Any, *, num_rows: int, dtype:
     if rows is not None:
         rows = fold_batch(_with_batch(rows, in_pattern.rows, size), num_rows)
     out = spmm(weights, x, Pattern(rows, cols), size * num_rows, dtype)
-    return out.reshape(size, num_rows, *x.shape[1:])
+    out = out.reshape(size, num_rows, *x.shape[1:])
+    return split_as(out, (), row_axes, *axes_of(out)[2:]) if row_axes else out
 
 
 def _batch_sddmm(size: int, operands: Any, batched: Any) -> Array:
@@ -112,10 +117,12 @@ def _batch_sddmm(size: int, operands: Any, batched: Any) -> Array:
     return sddmm(a, b, Pattern(rows, cols)).reshape(size, pattern.slots)
 
 
-spmm_kernel = Kernel("spmm", result_types=_spmm_type, xla=spmm_with_xla, native=spmm_natively)
+spmm_kernel = Kernel("spmm", result_types=spmm_type, xla=spmm_with_xla, native=spmm_natively)
 spmm_kernel.define_bilinear(_transpose_spmm)
 spmm_kernel.define_batching(_batch_spmm)
+spmm_kernel.define_sharding(sharded_spmm)
 
-_sddmm_kernel = Kernel("sddmm", result_types=_sddmm_type, xla=sddmm_with_xla, native=sddmm_natively)
+_sddmm_kernel = Kernel("sddmm", result_types=sddmm_type, xla=sddmm_with_xla, native=sddmm_natively)
 _sddmm_kernel.define_bilinear(_transpose_sddmm)
 _sddmm_kernel.define_batching(_batch_sddmm)
+_sddmm_kernel.define_sharding(sharded_sddmm)

@@ -13,10 +13,12 @@ from jax import Array
 from jsparse.indexing import accumulator_dtype, along_rows, read_rows, take_rows
 from jsparse.kernels.backends import NATIVE_FLOATS, call_native
 from jsparse.kernels.group import Groups, group, group_natively, group_with_xla, require_countable
+from jsparse.kernels.mesh import axes_of, explicit_mesh, result_type
 from jsparse.kernels.pieces import Piece, fold_pieces, piece_length
 from jsparse.kernels.primitive import Kernel
 from jsparse.kernels.rounding import round_rows
 from jsparse.kernels.rule_program import translate
+from jsparse.kernels.sharded_update import sharded_update
 from jsparse.kernels.spmm import LONG_ROW, partial_sums
 from jsparse.slices import RowTerms
 
@@ -123,7 +125,17 @@ def _update_groups(
 
 
 def _as_function(rule: Any, constants: list[Array]) -> RowFunction:
-    return functools.partial(jax.core.eval_jaxpr, rule, constants)
+    def widened(row: Array, shape: tuple[int, ...]) -> Array:
+        missing = [(0, whole - own) for whole, own in zip(shape, row.shape, strict=True)]
+        return row if row.shape == shape else jnp.pad(row, missing)
+
+    def function(*rows: Array) -> list[Array]:
+        # On a mesh, an element-wise rule may get only some of the columns that it was traced for.
+        padded = [widened(x, own.aval.shape) for x, own in zip(rows, rule.invars, strict=True)]
+        results = jax.core.eval_jaxpr(rule, constants, *padded)
+        return [new[(*map(slice, old.shape),)] for new, old in zip(results, rows[1:], strict=True)]
+
+    return function
 
 
 def _with_xla(
@@ -189,8 +201,10 @@ def _natively(
 
 
 def _result_types(arrays: Any, *others: Any, **params: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    mesh, axes = explicit_mesh(arrays, others), axes_of(arrays[0])
+    return [result_type(x.shape, x.dtype, mesh, *axes[: x.ndim]) for x in arrays]
 
 
 _kernel = Kernel("row_update", result_types=_result_types, xla=_with_xla, native=_natively)
 _kernel.define_derivative_as(_differentiably)
+_kernel.define_sharding(sharded_update)

@@ -20,7 +20,14 @@ _WIDEST_NARROW = 4
 
 
 def spmm_with_xla(
-    platform: str, weights: Array | None, x: Array, pattern: Pattern, *, num_rows: int, dtype: Any
+    platform: str,
+    weights: Array | None,
+    x: Array,
+    pattern: Pattern,
+    *,
+    num_rows: int,
+    dtype: Any,
+    **_: Any,
 ) -> Array:
     shape, accumulator = (num_rows, *x.shape[1:]), accumulator_dtype(x.dtype)
     if 0 in (pattern.slots, num_rows, x.size):
@@ -52,7 +59,14 @@ def _gather(weights: Array | None, x: Array, cols: Array) -> Array:
 
 
 def spmm_natively(
-    platform: str, weights: Array | None, x: Array, pattern: Pattern, *, num_rows: int, dtype: Any
+    platform: str,
+    weights: Array | None,
+    x: Array,
+    pattern: Pattern,
+    *,
+    num_rows: int,
+    dtype: Any,
+    **_: Any,
 ) -> Array:
     is_supported = x.dtype in NATIVE_FLOATS and dtype in NATIVE_FLOATS
     if not is_supported or pattern.rows is None or 0 in (pattern.slots, num_rows, x.size):

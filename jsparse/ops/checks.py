@@ -4,11 +4,13 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jsparse.indexing import all_in_range, as_array, as_indices, is_concrete
+from jsparse.kernels.mesh import explicit_mesh
 from jsparse.slices import IndexedSlices
 from jsparse.tensor import SparseTensor
 
@@ -95,11 +97,19 @@ def _refuse_large_ids(ids: np.ndarray, bound: int, name: str, limit: str) -> Non
 
 
 def _shown_to_checkify(ids: Array, counted: Any, bound: int) -> Array:
-    """Looks the ids up in a table of width zero, which compiles to nothing."""
-    if bound == 0:
+    """Looks the largest id up in a table of width zero, which compiles to nothing."""
+    if not 0 < bound <= np.iinfo(ids.dtype).max:
         return ids
-    numbers = lax.GatherDimensionNumbers((ids.ndim,), (0,), (0,))
-    starts = jnp.where(counted & (ids > 0), ids, 0)[..., None]
-    table = jnp.zeros((bound, 0), ids.dtype)
-    nothing = lax.gather(table, starts, numbers, (1, 0), mode="promise_in_bounds")
-    return ids + nothing.sum(axis=-1, dtype=ids.dtype)
+
+    def zero(largest: Array) -> Array:
+        numbers = lax.GatherDimensionNumbers((0,), (0,), (0,))
+        table = jnp.zeros((bound, 0), ids.dtype)
+        nothing = lax.gather(table, largest[None], numbers, (1, 0), mode="promise_in_bounds")
+        return nothing.sum(dtype=ids.dtype)
+
+    largest = jnp.where(counted, ids, 0).max(initial=0)
+    if explicit_mesh(ids):  # Under `vmap` the largest ids may be sharded, which `gather` refuses.
+        return ids + jax.sharding.auto_axes(zero, out_sharding=jax.typeof(largest).sharding)(
+            largest
+        )
+    return ids + zero(largest)

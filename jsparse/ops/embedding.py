@@ -19,6 +19,7 @@ from jsparse.indexing import (
 )
 from jsparse.kernels import gather, sum_by_row
 from jsparse.kernels.backends import Implementation, use_implementation
+from jsparse.kernels.mesh import axes_of, split_as, split_like
 from jsparse.ops.checks import as_dense, as_ids, ids_of, require_choice, require_sparse
 from jsparse.ops.pooling import Combiner, pool
 from jsparse.tensor import SparseTensor
@@ -164,7 +165,7 @@ def _have_same_slots(a: SparseTensor, b: SparseTensor) -> bool:
 
 @jax.jit
 def _lookup(table: Array, ids: Array, max_norm: Any) -> Array:
-    rows = gather(table, ids)
+    rows = split_as(gather(table, ids), *axes_of(ids))
     if max_norm is None:
         return rows
     dtype = float_dtype(table.dtype)
@@ -196,8 +197,10 @@ def _lookup_bags(
     else:
         rows = _lookup(table, jnp.where(is_entry, ids, PADDING), max_norm)
         pooled = pool(rows, None, bags, weights, num_bags, combiner)
+    pooled = split_as(pooled)
     if default_id is not None:
         is_empty = sum_by_row(jnp.ones(len(bags), np.float32), bags, num_bags) == 0
         defaults = _lookup(table, jnp.where(is_empty, default_id, PADDING), max_norm)
         pooled += defaults.astype(pooled.dtype)
-    return pooled.reshape(*batch, *table.shape[1:])
+    pooled = pooled.reshape(*batch, *table.shape[1:])
+    return split_like(pooled, ids) if batch else pooled

@@ -6,6 +6,7 @@ import jax
 from jax import Array
 
 from jsparse.kernels.backends import Implementation, use_implementation
+from jsparse.kernels.mesh import split_as
 from jsparse.ops.checks import as_dense, as_ids
 from jsparse.ops.pooling import pool
 from jsparse.ops.segments import as_segments
@@ -93,7 +94,7 @@ def _reduce(
             "they must be vectors of one length."
         )
     with use_implementation(implementation):
-        return _pool(data, ids, segments, None, count, combiner)
+        return split_as(_pool(data, ids, segments, None, count, combiner))
 
 
 _pool = jax.jit(pool, static_argnums=(4, 5))

@@ -17,6 +17,7 @@ from jsparse.train.rules import (
     rowwise_adagrad,
     sgd,
 )
+from jsparse.train.sharding import all_reduce_gradients, init_table, interleave
 
 __all__ = [
     "Optimizer",
@@ -28,8 +29,11 @@ __all__ = [
     "adagrad_da",
     "adam",
     "adamw",
+    "all_reduce_gradients",
     "amsgrad",
     "ftrl",
+    "init_table",
+    "interleave",
     "keras_momentum",
     "proximal_adagrad",
     "proximal_sgd",
