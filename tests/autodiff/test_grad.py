@@ -138,7 +138,7 @@ def test_linen_embed():
 
 @pytest.mark.promotes
 def test_nnx_embed():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     graph, state = nnx.split(nnx.Embed(HEIGHT, WIDTH, rngs=nnx.Rngs(0)))
     check_against_jax(lambda p, i: score(jnp.nan_to_num(nnx.merge(graph, p)(i))), state, 1)
 
