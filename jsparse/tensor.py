@@ -54,6 +54,8 @@ class SparseTensor:
 
     # Makes NumPy leave `array @ tensor` and its like to this class.
     __array_ufunc__ = None
+    # Python would otherwise iterate by indexing, at the cost of all entries for each row.
+    __iter__ = None
 
     def __init__(self, indices: Any, values: Any, dense_shape: Sequence[int]) -> None:
         shape = as_shape(dense_shape)
@@ -252,9 +254,11 @@ class SparseTensor:
         raise AttributeError(f"A SparseTensor is immutable, so `{name}` cannot be set.")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "A SparseTensor is never made dense in silence. Call jsparse.to_dense(tensor)."
-        )
+        raise TypeError(_NEVER_DENSE)
+
+    def __jax_array__(self) -> Any:
+        # Raising here would break `array * tensor`: JAX's operators call this before they defer.
+        return _NotAnArray()
 
     def __repr__(self) -> str:
         if not (hasattr(self.values, "dtype") and getattr(self.indices, "ndim", None) == 2):
@@ -270,10 +274,7 @@ class SparseTensor:
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
         if holds_strings(self.values):
-            raise TypeError(
-                "A SparseTensor of strings lives on the host, so JAX cannot trace or map it. "
-                "Hash the strings first, with jsparse.io.hash_bucket."
-            )
+            refuse_strings()
         return (self.indices, self.values, self._layouts), self.dense_shape
 
     def tree_flatten_with_keys(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
@@ -287,6 +288,19 @@ class SparseTensor:
 
     if TYPE_CHECKING:  # `jsparse.ops.operators` attaches these.
 
+        @property
+        def T(self) -> Self: ...
+        def astype(self, dtype: Any) -> Self: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def __neg__(self) -> Self: ...
+        def __abs__(self) -> Self: ...
+        def __add__(self, other: Any) -> Any: ...
+        def __radd__(self, other: Any) -> Any: ...
+        def __sub__(self, other: Any) -> Any: ...
+        def __rsub__(self, other: Any) -> Any: ...
+        def __mul__(self, other: Any) -> Self: ...
+        def __rmul__(self, other: Any) -> Self: ...
+        def __truediv__(self, other: Any) -> Self: ...
         def __matmul__(self, other: Any) -> Any: ...
         def __rmatmul__(self, other: Any) -> Any: ...
 
@@ -295,20 +309,45 @@ class SparseTensor:
 _KEYS = (GetAttrKey("indices"), GetAttrKey("values"), GetAttrKey("layouts"))
 
 
+_NEVER_DENSE = "A SparseTensor is never made dense in silence. Call jsparse.to_dense(tensor)."
+
+
+class _NotAnArray:
+    """What `jax.numpy` gets for a tensor. Any use of it raises, and any message shows the fix."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise TypeError(_NEVER_DENSE)
+
+    def __repr__(self) -> str:
+        return f"<{_NEVER_DENSE}>"
+
+
+def refuse_strings() -> NoReturn:
+    raise TypeError(
+        "A SparseTensor of strings lives on the host, so JAX cannot trace or map it. "
+        "Hash the strings first, with jsparse.io.hash_bucket."
+    )
+
+
 def holds_strings(values: Any) -> bool:
     """Whether these are the host-side values of a tensor of strings."""
     return isinstance(values, np.ndarray) and values.dtype.kind == "O"
 
 
-def as_shape(shape: Any, name: str = "dense_shape") -> tuple[int, ...]:
-    """A static tuple of lengths."""
+def as_lengths(shape: Any, name: str) -> tuple[int, ...]:
+    """A static tuple of integers."""
     try:
-        lengths = tuple(map(operator.index, shape))
+        return tuple(map(operator.index, shape))
     except TypeError:
         raise TypeError(
             f"`{name}` must be a sequence of integers that are known outside jit, but is "
             f"{shape!r}. Pass a tuple of Python integers."
         ) from None
+
+
+def as_shape(shape: Any, name: str = "dense_shape") -> tuple[int, ...]:
+    """A static tuple of lengths."""
+    lengths = as_lengths(shape, name)
     if any(length < 0 for length in lengths):
         raise ValueError(f"`{name}` is {lengths}, but no length may be negative.")
     return lengths

@@ -11,6 +11,7 @@ from jsparse.indexing import PADDING, all_in_range, take_rows
 from jsparse.kernels.backends import call_native
 from jsparse.kernels.primitive import Kernel
 
+MOST_SLOTS = 2**31 - 2
 _MOST_NATIVE_COLUMNS = 16  # The same limit stands in `sort_key.h`.
 
 
@@ -27,6 +28,22 @@ class Groups(NamedTuple):
         """`[slots, columns]`: each group's coordinates, then -1."""
         return take_rows(self.keys, self.starts[:-1], PADDING)
 
+    def first_slots(self) -> Array:
+        """`[slots]`: each group's first slot, then -1."""
+        return self._slots_at(self.starts[:-1])
+
+    def last_slots(self) -> Array:
+        """`[slots]`: each group's last slot, then -1."""
+        return self._slots_at(self.starts[1:] - 1)
+
+    def numbers_by_slot(self) -> Array:
+        """`[slots]`: each slot's group; -1 for padding."""
+        return jnp.empty_like(self.numbers).at[self.order].set(self.numbers, unique_indices=True)
+
+    def _slots_at(self, positions: Array) -> Array:
+        is_group = jnp.arange(len(positions), dtype=np.int32) < self.size
+        return take_rows(self.order, jnp.where(is_group, positions, PADDING), PADDING)
+
 
 def group(keys: Array, bounds: tuple[int, ...]) -> Groups:
     """Groups `[slots, columns]` coordinates. A slot with one outside `bounds` is padding."""
@@ -39,7 +56,7 @@ def group(keys: Array, bounds: tuple[int, ...]) -> Groups:
 
 def require_countable(slots: int) -> None:
     """The kernels number slots with int32."""
-    if slots >= 2**31 - 1:
+    if slots > MOST_SLOTS:
         raise ValueError(
             f"An op takes fewer than 2**31 - 1 slots, but got {slots}. Split the input."
         )

@@ -9,14 +9,20 @@ import numpy as np
 from jax import Array
 
 from jsparse.indexing import PADDING, is_concrete, take_rows
+from jsparse.kernels.group import MOST_SLOTS
 from jsparse.ops.checks import as_size, require_choice, require_sparse
 from jsparse.ops.failures import OnError, guard
+from jsparse.ops.strings import moves_strings
 from jsparse.slices import IndexedSlices
 from jsparse.tensor import SparseTensor
 
 Sparse = TypeVar("Sparse", SparseTensor, IndexedSlices)
 
+# So few slots cost next to nothing.
+_FEW_SLOTS = 2**12
 
+
+@moves_strings
 def with_capacity(
     sp_input: SparseTensor, capacity: int | None = None, *, on_error: OnError = "raise"
 ) -> SparseTensor:
@@ -39,6 +45,16 @@ def with_capacity(
         return fit(sp_input, sp_input.capacity, capacity, on_error)
     compacted, count = compact(sp_input)
     return fit(compacted, count, capacity, on_error)
+
+
+def trim(
+    tensor: SparseTensor, capacity: int | None = None, on_error: OnError = "raise"
+) -> SparseTensor:
+    """Sizes a result whose padding may be anywhere. By default, under `jit` it stays there."""
+    require_choice(on_error, get_args(OnError), "on_error")
+    if capacity is None and not is_concrete(tensor.indices):
+        return tensor
+    return with_capacity(tensor, capacity, on_error=on_error)
 
 
 def true_positions(mask: Array, size: int) -> Array:
@@ -68,6 +84,20 @@ def choose_capacity(count: Array | int, bound: int, capacity: int | None) -> int
     return int(count) if is_concrete(count) else bound
 
 
+def choose_expanded_capacity(count: Array, distinct: int, bound: int, capacity: int | None) -> int:
+    """Like `choose_capacity`, for ops whose `bound` is a product of capacities.
+
+    Only repeated coordinates can take the count past `distinct`, which is far smaller.
+    """
+    size = choose_capacity(count, min(bound, max(distinct, _FEW_SLOTS)), capacity)
+    if size > MOST_SLOTS:
+        raise ValueError(
+            f"The result may need {size} slots or more, but the limit is {MOST_SLOTS}. "
+            "Pass a smaller capacity=, or split the input."
+        )
+    return size
+
+
 def guard_overflow(result: Sparse, count: Array | int, bound: int, on_error: OnError) -> Sparse:
     """Reports if `result` should hold `count` entries, at most `bound`, but has too few slots."""
     require_choice(on_error, get_args(OnError), "on_error")
@@ -85,12 +115,17 @@ def guard_overflow(result: Sparse, count: Array | int, bound: int, on_error: OnE
 
 
 def fit(
-    tensor: SparseTensor, count: Array | int, capacity: int | None, on_error: OnError = "raise"
+    tensor: SparseTensor,
+    count: Array | int,
+    capacity: int | None,
+    on_error: OnError = "raise",
+    bound: int | None = None,
 ) -> SparseTensor:
     """Sizes a result whose `count` entries come before its padding; see `choose_capacity`."""
-    size = choose_capacity(count, tensor.capacity, capacity)
+    bound = tensor.capacity if bound is None else min(bound, tensor.capacity)
+    size = choose_capacity(count, bound, capacity)
     result = tensor if size == tensor.capacity else _resize(tensor, size)
-    return guard_overflow(result, count, tensor.capacity, on_error)
+    return guard_overflow(result, count, bound, on_error)
 
 
 @functools.partial(jax.jit, static_argnames="capacity")

@@ -24,6 +24,24 @@ def require_sparse(value: Any, name: str) -> SparseTensor:
     return value
 
 
+def require_rank(value: Any, name: str, min_rank: int) -> None:
+    if value.ndim < min_rank:
+        raise ValueError(f"`{name}` has shape {value.shape}, but needs rank {min_rank} or more.")
+
+
+def require_same_shape(a: Any, b: Any, a_name: str, b_name: str) -> None:
+    if a.shape != b.shape:
+        raise ValueError(
+            f"`{a_name}` has shape {a.shape} and `{b_name}` has shape {b.shape}, but they must be "
+            "equal: a SparseTensor is never broadcast. Use jsparse.reshape or reset_shape."
+        )
+
+
+def require_real(value: Any, name: str) -> None:
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):
+        raise TypeError(f"`{name}` has dtype {value.dtype}, which has no order. Take `abs` first.")
+
+
 def as_dense(value: Any, name: str, min_rank: int = 0) -> Array:
     if isinstance(value, SparseTensor | IndexedSlices):
         raise TypeError(
@@ -31,8 +49,13 @@ def as_dense(value: Any, name: str, min_rank: int = 0) -> Array:
             "Convert it with jsparse.to_dense."
         )
     array = as_array(value, name)
-    if array.ndim < min_rank:
-        raise ValueError(f"`{name}` has shape {array.shape}, but needs rank {min_rank} or more.")
+    require_rank(array, name, min_rank)
+    return array
+
+
+def as_scalar(value: Any, name: str) -> Array:
+    if (array := as_dense(value, name)).ndim:
+        raise ValueError(f"`{name}` has shape {array.shape}, but must be a scalar.")
     return array
 
 
@@ -57,6 +80,13 @@ def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
             f"`{name}` holds {axis}, but for rank {rank} an axis is from {-rank} to {rank - 1}."
         )
     return operator.index(axis) % rank
+
+
+def as_axes(axes: Any, rank: int, name: str = "axis") -> tuple[int, ...]:
+    """One axis or several, in order and without repeats."""
+    if not is_concrete(axes):
+        raise TypeError(f"`{name}` sets a shape, so it must be known outside jit. Mark it static.")
+    return tuple(sorted({as_axis(axis, rank, name) for axis in np.ravel(axes)}))
 
 
 def require_choice(value: Any, choices: Collection[str], name: str) -> None:
@@ -86,6 +116,25 @@ def ids_of(tensor: SparseTensor, bound: int, name: str, limit: str) -> Array:
         entries = host[all_in_range(np.asarray(tensor.indices), tensor.shape)]
         _refuse_large_ids(entries, bound, name, limit)
     return ids
+
+
+def aligned_values(values: Any, name: str, tensor: SparseTensor, tensor_name: str) -> Array:
+    """A value for each slot of `tensor`, from an array or from a tensor with the same slots."""
+    is_sparse = isinstance(values, SparseTensor)
+    array = values.values if is_sparse else as_dense(values, name)
+    if array.shape != (tensor.capacity,) or (is_sparse and not _have_same_slots(tensor, values)):
+        raise ValueError(
+            f"`{name}` must have the same slots as `{tensor_name}`, in the same order: capacity "
+            f"{tensor.capacity} and shape {tensor.shape}. Make it with {tensor_name}.with_values."
+        )
+    return array
+
+
+def _have_same_slots(a: SparseTensor, b: SparseTensor) -> bool:
+    if a.shape != b.shape or a.indices is b.indices or not is_concrete(a.indices, b.indices):
+        return a.shape == b.shape
+    ours, theirs = np.asarray(a.indices), np.asarray(b.indices)
+    return bool((ours == theirs)[all_in_range(ours, a.shape)].all())
 
 
 def _refuse_large_ids(ids: np.ndarray, bound: int, name: str, limit: str) -> None:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import PADDING, accumulator_dtype
+from jsparse.indexing import PADDING, accumulator_dtype, all_in_range
 from jsparse.kernels import Pattern, gather, spmm, sum_by_row
 from jsparse.kernels.group import require_countable
-from jsparse.ops.capacity import choose_capacity, guard_overflow, true_positions
-from jsparse.ops.checks import as_dense, require_sparse
+from jsparse.ops.capacity import choose_capacity, guard_overflow, true_positions, with_capacity
+from jsparse.ops.checks import as_dense, as_scalar, require_sparse
 from jsparse.ops.failures import OnError
+from jsparse.ops.strings import as_strings, blank_like, is_text
 from jsparse.slices import IndexedSlices
 from jsparse.tensor import SparseTensor
 
@@ -23,6 +24,8 @@ def to_dense(
     sp_input: SparseTensor | IndexedSlices, default_value: Any = None, validate_indices: bool = True
 ) -> Array:
     """The dense array. Duplicates add, and booleans are or-ed.
+
+    Strings give a NumPy array, in which the last of several at one coordinate wins.
 
     Args:
         sp_input: A `SparseTensor` or `IndexedSlices`.
@@ -34,11 +37,10 @@ def to_dense(
         >>> print(jsparse.to_dense(a), jsparse.to_dense(a, default_value=-1))
         [2. 0. 4.] [ 2. -1.  4.]
     """
-    if (
-        default_value is not None
-        and (default_value := as_dense(default_value, "default_value")).ndim
-    ):
-        raise ValueError(f"`default_value` has shape {default_value.shape}, but must be a scalar.")
+    if is_text(sp_input):
+        return _strings_to_dense(sp_input, default_value)  # type: ignore[arg-type]
+    if default_value is not None:
+        default_value = as_scalar(default_value, "default_value")
     if isinstance(sp_input, IndexedSlices):
         return _slices_to_dense(sp_input, default_value)
     return _to_dense(require_sparse(sp_input, "sp_input"), default_value)
@@ -63,6 +65,15 @@ def _to_dense(tensor: SparseTensor, default: Array | None) -> Array:
     return jnp.where(scatter(jnp.ones(tensor.capacity, bool)), dense, default.astype(dense.dtype))
 
 
+def _strings_to_dense(tensor: SparseTensor, default: Any) -> Any:
+    strings = np.asarray(tensor.values)
+    dense = np.full((1, *tensor.shape), blank_like(strings) if default is None else default, object)
+    indices = np.asarray(tensor.indices)
+    kept = all_in_range(indices, tensor.shape)
+    dense[(np.zeros(kept.sum(), int), *indices[kept].T)] = strings[kept]
+    return dense[0, ...]
+
+
 @jax.jit
 def _slices_to_dense(slices: IndexedSlices, default: Array | None) -> Array:
     ids, values, sources, weights = slices._terms
@@ -78,7 +89,7 @@ def _slices_to_dense(slices: IndexedSlices, default: Array | None) -> Array:
 def from_dense(
     tensor: Any, *, capacity: int | None = None, on_error: OnError = "raise"
 ) -> SparseTensor:
-    """The non-zero elements of an array, in row-major order. NaN is not zero.
+    """The non-zero elements of an array, in row-major order. NaN is not zero; an empty string is.
 
     Args:
         tensor: A dense array.
@@ -89,6 +100,10 @@ def from_dense(
         >>> jsparse.from_dense(jnp.array([[0, 5], [7, 0]]), capacity=3)
         SparseTensor(int32[2, 2], capacity=3, {(0, 1): 5, (1, 0): 7})
     """
+    if (strings := as_strings(tensor)) is not None:
+        filled = strings.astype(bool)
+        entries = SparseTensor(np.argwhere(filled), strings[filled], strings.shape)
+        return with_capacity(entries, capacity, on_error=on_error)
     dense = as_dense(tensor, "tensor")
     require_countable(dense.size)
     count = _count_nonzero(dense)

@@ -12,15 +12,20 @@ from jax import Array
 from jsparse.indexing import (
     PADDING,
     accumulator_dtype,
-    all_in_range,
     flatten_coordinates,
     float_dtype,
-    is_concrete,
 )
 from jsparse.kernels import gather, sum_by_row
 from jsparse.kernels.backends import Implementation, use_implementation
 from jsparse.kernels.mesh import axes_of, split_as, split_like
-from jsparse.ops.checks import as_dense, as_ids, ids_of, require_choice, require_sparse
+from jsparse.ops.checks import (
+    aligned_values,
+    as_dense,
+    as_ids,
+    ids_of,
+    require_choice,
+    require_sparse,
+)
 from jsparse.ops.pooling import Combiner, pool
 from jsparse.tensor import SparseTensor
 
@@ -137,30 +142,13 @@ def _checked_bags(
     checked = bags.with_values(ids_of(bags, len(table), name, _HEIGHT))
     if weights is None:
         return checked, None
-    values = (
-        weights.values if isinstance(weights, SparseTensor) else as_dense(weights, weights_name)
-    )
-    is_aligned = values.shape == (bags.capacity,)
-    if is_aligned and isinstance(weights, SparseTensor):
-        is_aligned = _have_same_slots(bags, weights)
-    if not is_aligned:
-        raise ValueError(
-            f"`{weights_name}` must have the same slots as `{name}`, in the same order: capacity "
-            f"{bags.capacity} and shape {bags.shape}. Make it with {name}.with_values(weights)."
-        )
+    values = aligned_values(weights, weights_name, bags, name)
     if not jnp.issubdtype(table.dtype, jnp.inexact) and jnp.issubdtype(values.dtype, jnp.inexact):
         raise TypeError(
             f"`{weights_name}` has dtype {values.dtype}, but the table has {table.dtype}. "
             "Convert the table to floats."
         )
     return checked, values
-
-
-def _have_same_slots(a: SparseTensor, b: SparseTensor) -> bool:
-    if a.shape != b.shape or a.indices is b.indices or not is_concrete(a.indices, b.indices):
-        return a.shape == b.shape
-    ours, theirs = np.asarray(a.indices), np.asarray(b.indices)
-    return bool((ours == theirs)[all_in_range(ours, a.shape)].all())
 
 
 @jax.jit

@@ -2,7 +2,13 @@
 
 from typing import Any
 
+import jax.numpy as jnp
+
+from jsparse.ops.checks import as_dense
+from jsparse.ops.elementwise import add, astype, divide, map_values, multiply
 from jsparse.ops.matmul import sparse_dense_matmul
+from jsparse.ops.ordering import transpose
+from jsparse.ops.slicing import get_item
 from jsparse.tensor import SparseTensor
 
 
@@ -10,7 +16,30 @@ def _matmul(a: Any, b: Any) -> Any:
     return sparse_dense_matmul(a, b)
 
 
+def _negative(x: Any) -> Any:
+    if isinstance(x, SparseTensor):
+        return x.with_values(-x.values)
+    return -as_dense(x, "the right operand")
+
+
+def _add_from_right(tensor: SparseTensor, other: Any) -> Any:
+    is_start_of_sum = isinstance(other, int) and other == 0
+    return tensor if is_start_of_sum else add(other, tensor)
+
+
 _OPERATORS = {
+    "T": property(transpose, doc="The transpose: the axes in reverse order."),
+    "astype": astype,
+    "__getitem__": get_item,
+    "__neg__": _negative,
+    "__abs__": lambda self: map_values(jnp.abs, self),
+    "__add__": add,
+    "__radd__": _add_from_right,
+    "__sub__": lambda self, other: add(self, _negative(other)),
+    "__rsub__": lambda self, other: add(other, _negative(self)),
+    "__mul__": multiply,
+    "__rmul__": multiply,
+    "__truediv__": divide,
     "__matmul__": _matmul,
     "__rmatmul__": lambda self, other: _matmul(other, self),
 }

@@ -13,10 +13,12 @@ from jsparse.kernels import Groups, Layout, Pattern, compress, group, spmm
 from jsparse.ops.capacity import Sparse, choose_capacity, fit, guard_overflow
 from jsparse.ops.checks import as_axis, require_sparse
 from jsparse.ops.failures import OnError
+from jsparse.ops.strings import moves_strings
 from jsparse.slices import IndexedSlices, RowTerms
 from jsparse.tensor import SparseTensor
 
 
+@moves_strings
 def reorder(sp_input: SparseTensor) -> SparseTensor:
     """Sorts the slots into row-major order. Duplicates stay, in order, and padding goes last.
 
@@ -75,6 +77,19 @@ def sum_duplicates(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
     groups = group(tensor.indices, tensor.shape)
     values = sum_groups(tensor.values, groups)
     return SparseTensor._unchecked(groups.distinct_keys(), values, tensor.shape), groups.size
+
+
+@jax.jit
+def sum_in_place(tensor: SparseTensor) -> tuple[Array, Array]:
+    """Each coordinate's sum in its first slot, with zeros elsewhere; and which slots are first."""
+    groups = group(tensor.indices, tensor.shape)
+    firsts, sums = groups.first_slots(), sum_groups(tensor.values, groups)
+
+    def place(x: Array) -> Array:
+        at = jnp.zeros_like(x).at[firsts]
+        return at.set(x, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    return place(sums), place(firsts >= 0)
 
 
 def _coalesce_slices(

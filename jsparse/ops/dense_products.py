@@ -1,0 +1,85 @@
+"""Products of dense arrays that skip work: at their zeros, or outside a pattern."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse.indexing import accumulator_dtype, as_indices
+from jsparse.ops.checks import as_dense, as_scalar
+from jsparse.ops.matmul import sampled_matmul
+from jsparse.tensor import SparseTensor, as_shape
+
+
+def sampled_addmm(
+    indices: Any,
+    values: Any,
+    dense_shape: Sequence[int],
+    mat1: Any,
+    mat2: Any,
+    beta: Any = 1.0,
+    alpha: Any = 1.0,
+    output_type: Any = None,
+) -> tuple[Array, Array, tuple[int, ...]]:
+    """`beta * matrix + alpha * (mat1 @ mat2)`, only at the entries of a sparse matrix.
+
+    This is TensorFlow's form, on the parts of a matrix; `sampled_matmul` takes a `SparseTensor`.
+
+    Args:
+        indices: `[..., slots, 2]` coordinates. Leading axes are a batch, which all arrays share.
+        values: `[..., slots]`.
+        dense_shape: `(m, n)`.
+        mat1: `[..., m, k]`.
+        mat2: `[..., k, n]`.
+        beta: Scales the matrix.
+        alpha: Scales the product, which counts once at a repeated coordinate.
+        output_type: The result's dtype. By default that of the inputs.
+
+    Returns:
+        `(indices, new_values, dense_shape)`.
+
+    Example:
+        >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+        >>> print(jsparse.sampled_addmm([[0, 1]], [0.5], (2, 2), x, x)[1])
+        [10.5]
+    """
+    shape, values = as_shape(dense_shape), as_dense(values, "values", min_rank=1)
+    mat1, mat2 = as_dense(mat1, "mat1", min_rank=2), as_dense(mat2, "mat2", min_rank=2)
+    batch, checked = values.shape[:-1], as_indices(indices, "indices")
+    inner = mat1.shape[-1:]
+    expected = [(*values.shape, 2), (*batch, *shape[:1], *inner), (*batch, *inner, *shape[1:])]
+    if len(shape) != 2 or [checked.shape, mat1.shape, mat2.shape] != expected:
+        raise ValueError(
+            f"`indices`, `mat1` and `mat2` have the shapes {checked.shape}, {mat1.shape} and "
+            f"{mat2.shape}, but `values` of shape {values.shape} and dense_shape {shape}, which "
+            f"must be (m, n), need {expected}."
+        )
+    if not batch:  # The constructor checks coordinates that come from the host.
+        SparseTensor(indices, values, shape)
+    dtype = jnp.result_type(values, mat1, mat2) if output_type is None else np.dtype(output_type)
+    scales = as_scalar(beta, "beta"), as_scalar(alpha, "alpha")
+    return checked, _addmm(checked, values, mat1, mat2, *scales, shape, dtype), shape
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7))
+def _addmm(
+    indices: Array,
+    values: Array,
+    mat1: Array,
+    mat2: Array,
+    beta: Array,
+    alpha: Array,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+) -> Array:
+    if values.ndim > 1:
+        one = functools.partial(_addmm, beta=beta, alpha=alpha, shape=shape, dtype=dtype)
+        return jax.vmap(one)(indices, values, mat1, mat2)
+    wide, pattern = accumulator_dtype(dtype), SparseTensor._unchecked(indices, values, shape)
+    products = sampled_matmul(mat1.astype(wide), mat2.astype(wide), pattern).values
+    values = jnp.where(pattern.entry_mask(), values.astype(wide), 0)
+    return (beta * values + alpha * products).astype(dtype)
