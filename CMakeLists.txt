@@ -18,3 +18,6 @@ execute_process(
 include_directories(SYSTEM "${JAXLIB_DIR}/include")
 
 add_subdirectory(jsparse/kernels/cpu)
+if(JSPARSE_CUDA)
+  add_subdirectory(jsparse/kernels/cuda)
+endif()

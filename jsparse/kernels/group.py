@@ -62,8 +62,10 @@ def require_countable(slots: int) -> None:
         )
 
 
-def sort_scratch(slots: int) -> jax.ShapeDtypeStruct:
+def sort_scratch(platform: str, slots: int) -> jax.ShapeDtypeStruct:
     """Room for the native sorts: two 64-bit items a slot."""
+    if platform == "cuda":  # CUB's own counters take under a byte a slot, and a few KB.
+        slots += slots // 8 + 2**12
     return jax.ShapeDtypeStruct((2, slots, 2), np.uint32)
 
 
@@ -93,7 +95,7 @@ def group_with_xla(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Gr
 def group_natively(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Groups:
     if len(keys) == 0 or len(bounds) > _MOST_NATIVE_COLUMNS:
         return group_with_xla(platform, keys, bounds=bounds)
-    results = [*_result_types(keys, bounds=bounds), sort_scratch(len(keys))]
+    results = [*_result_types(keys, bounds=bounds), sort_scratch(platform, len(keys))]
     *groups, _ = call_native(platform, "group", results, keys, bounds=np.array(bounds, np.int64))
     return Groups(*groups)
 

@@ -19,7 +19,7 @@ from jsparse.kernels.primitive import Kernel
 from jsparse.kernels.rounding import round_rows
 from jsparse.kernels.rule_program import translate
 from jsparse.kernels.sharded_update import sharded_update
-from jsparse.kernels.spmm import LONG_ROW, partial_sums
+from jsparse.kernels.spmm import plan_long_rows
 from jsparse.slices import RowTerms
 
 # From a row's summed gradient and its row of each array, to the new rows.
@@ -184,14 +184,15 @@ def _natively(
     )
     sums = (groups.starts, sources, None if weights is None else groups.order, weights, values)
     operands = (*sums, groups.keys, groups.size, program.scalars, clock.step, clock.seed)
+    long_row, partials = plan_long_rows(platform, len(ids), values)
     _, *updated = call_native(
         platform,
         "row_update",
-        [partial_sums(len(ids), values), *_result_types(arrays)],
+        [partials, *_result_types(arrays)],
         *operands,
         *arrays,
         aliases={len(operands) + i: 1 + i for i in range(len(arrays))},
-        piece_length=np.int64(LONG_ROW),
+        piece_length=long_row,
         program=program.instructions,
         results=program.results,
         num_registers=np.int64(program.num_registers),

@@ -77,18 +77,18 @@ def spmm_natively(
     if layout is None:
         rows, cols = pattern.spelled_out()
         layout = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
-    results = [
-        partial_sums(pattern.slots, x),
-        jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype),
-    ]
-    long_row = np.int64(LONG_ROW)
+    long_row, partials = plan_long_rows(platform, pattern.slots, x)
+    results = [partials, jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype)]
     return call_native(platform, "spmm", results, *layout, weights, x, piece_length=long_row)[1]
 
 
-def partial_sums(slots: int, x: Array) -> jax.ShapeDtypeStruct:
-    """Room for the pieces of long rows; see `row_sums.h`."""
-    pieces = 2 * math.ceil(slots / LONG_ROW)
-    return jax.ShapeDtypeStruct((pieces, math.prod(x.shape[1:])), accumulator_dtype(x.dtype))
+def plan_long_rows(platform: str, slots: int, x: Array) -> tuple[np.int64, jax.ShapeDtypeStruct]:
+    """The length of the pieces of long rows, and room for their sums; see `row_sums.h`."""
+    length = LONG_ROW
+    if platform == "cuda":  # A GPU needs thousands of pieces to be busy, and waits for the longest.
+        length = 64 if slots < 2**20 else 128 if slots < 2**22 else 256
+    shape = (2 * math.ceil(slots / length), math.prod(x.shape[1:]))
+    return np.int64(length), jax.ShapeDtypeStruct(shape, accumulator_dtype(x.dtype))
 
 
 def _scatter_narrow(weights: Array | None, x: Array, pattern: Pattern, num_rows: int) -> Array:

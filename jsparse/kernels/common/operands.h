@@ -14,9 +14,9 @@ namespace ffi = xla::ffi;
 using Buffer = ffi::AnyBuffer;
 using Output = ffi::Result<ffi::AnyBuffer>;
 
-#define JSPARSE_HANDLER(name, function, binding)          \
+#define JSPARSE_HANDLER(name, function, ...)              \
   JSPARSE_EXPORT XLA_FFI_Error* name(XLA_FFI_CallFrame*); \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, function, binding)
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, function, __VA_ARGS__)
 
 template <typename T>
 T* Data(Buffer buffer) {

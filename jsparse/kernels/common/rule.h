@@ -138,15 +138,18 @@ struct RowRule {
     return static_cast<Real>(int64_t{*step} - static_cast<const int32_t*>(array.data)[at]);
   }
 
+  JSPARSE_INLINE BFloat16 Round(Real value, int64_t row, int64_t column) const {
+    return stochastic_rounding ? NarrowStochastically(value, *seed, row, column)
+                               : Narrow<BFloat16>(value);
+  }
+
   JSPARSE_INLINE void Write(const UpdatedArray& array, int64_t row, int64_t column,
                             Real value) const {
     const int64_t at = array.per_row ? row : row * width + column;
     if (array.storage == Storage::kAccumulator) {
       static_cast<Real*>(array.data)[at] = value;
     } else if (array.storage == Storage::kBFloat16) {
-      static_cast<BFloat16*>(array.data)[at] = stochastic_rounding
-                                                   ? NarrowStochastically(value, *seed, row, column)
-                                                   : Narrow<BFloat16>(value);
+      static_cast<BFloat16*>(array.data)[at] = Round(value, row, column);
     } else {
       static_cast<int32_t*>(array.data)[at] = *step;
     }

@@ -1,0 +1,25 @@
+"""A pytest plugin that makes the CPU's native kernels the emulated CUDA ones, for any tests.
+
+`test_cuda_emulated.py` builds the library, and names it in JSPARSE_EMULATED_CUDA.
+"""
+
+import ctypes
+import functools
+import gc
+import os
+
+import jsparse  # noqa: F401  (It defines the kernels.)
+from jsparse.kernels import backends
+from jsparse.kernels.primitive import Kernel
+
+
+def _as_if_on_cuda(native, platform, *operands, **params):
+    return native("cuda", *operands, **params)
+
+
+_library = ctypes.CDLL(os.environ["JSPARSE_EMULATED_CUDA"])
+backends._load = lambda platform: _library
+backends.NATIVE_PLATFORMS["cuda"] = "cpu"
+for _kernel in gc.get_objects():
+    if type(_kernel) is Kernel and "cuda" in _kernel._platforms:
+        _kernel._native = functools.partial(_as_if_on_cuda, _kernel._native)

@@ -1,0 +1,260 @@
+"""The CUDA kernels against NumPy, at the sizes where they share work out differently.
+
+These run on a GPU, and without one inside `test_cuda_emulated.py`. Most inputs are small whole
+numbers, whose sums are exact in any order, so that one lost or doubled entry shows.
+"""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jsparse
+from jsparse.kernels import Layout, Pattern, compress, group, sddmm, spmm
+from jsparse.kernels.row_update import Clock, update_rows
+from jsparse.slices import RowTerms
+
+F32, F64, BF16, I32, I64 = np.float32, np.float64, jnp.bfloat16, np.int32, np.int64
+
+
+@pytest.fixture(autouse=True)
+def _cuda_kernels(x64):
+    if "JSPARSE_EMULATED_CUDA" not in os.environ and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU; test_cuda_emulated.py runs these on the CPU")
+    with jsparse.use_implementation("native"):
+        yield
+
+
+def run(kernel, function, *arguments):
+    """Calls `function`, having seen that it does use the native kernel."""
+    lowered = jax.jit(function).lower(*arguments)
+    assert f"custom_call @jsparse_{kernel}" in lowered.as_text()
+    return jax.tree.map(np.asarray, lowered.compile()(*arguments))
+
+
+def whole_numbers(rng, shape, dtype):
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def ids_with_padding(rng, lengths, bound, dtype):
+    """Each id `i` stands `lengths[i]` times, shuffled among some that are out of range."""
+    padding = [-1, -1, -5, bound, bound + 7, np.iinfo(dtype).max, np.iinfo(dtype).min]
+    if dtype == I64:
+        padding.append(2**32)  # Id 0, if it were cut to 32 bits.
+    ids = np.concatenate([np.repeat(np.arange(len(lengths)), lengths), padding])
+    return rng.permutation(ids).astype(dtype)
+
+
+def in_range(ids, bound):
+    return (ids >= 0) & (ids < bound)
+
+
+def row_sums(rows, cols, weights, x, num_rows):
+    kept = in_range(rows, num_rows) & in_range(cols, len(x))
+    out = np.zeros((num_rows, x.shape[1]))
+    np.add.at(out, rows[kept], weights[kept, None].astype(F64) * x[cols[kept]].astype(F64))
+    return out
+
+
+# Pieces are 64 entries long here, and a stretch is 8 of them for the widest teams.
+LENGTHS = [0, 1, 63, 64, 65, 0, 0, 127, 2, 3, 130, 5, 0]
+STRETCHES = [512, 1024, 3, 513, 0, 1500, 70]
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "out_dtype", "index", "lengths"),
+    [
+        (1, F32, F32, I32, [1, 0, 2] * 40 + [9000]),
+        (2, F64, F64, I64, LENGTHS),
+        (3, BF16, BF16, I32, LENGTHS),
+        (4, F32, BF16, I32, STRETCHES),
+        (16, F32, F32, I64, [3, 0, 7] * 60 + LENGTHS),
+        (50, F32, F32, I32, LENGTHS),
+        (64, BF16, F32, I32, [0] * 100 + [2100, 1]),
+        (128, F32, F32, I32, STRETCHES),
+        (260, BF16, BF16, I64, LENGTHS),
+        (8, F32, F32, I32, [1]),
+    ],
+)
+def test_spmm(rng, width, dtype, out_dtype, index, lengths):
+    rows = ids_with_padding(rng, lengths, len(lengths), index)
+    cols = rng.integers(1, 20, len(rows)).astype(index)
+    is_padding = ~in_range(rows, len(lengths))
+    x, weights = whole_numbers(rng, (20, width), dtype), whole_numbers(rng, len(rows), F32)
+    x[0] = weights[is_padding] = np.nan
+
+    def product(weights, x, rows, cols):
+        return spmm(weights, x, Pattern(rows, cols), len(lengths), out_dtype)
+
+    expected = row_sums(rows, cols, weights, x, len(lengths)).astype(F32).astype(out_dtype)
+    np.testing.assert_array_equal(run("spmm", product, weights, x, rows, cols), expected)
+
+
+def test_spmm_repeats_bit_for_bit(rng):
+    rows = ids_with_padding(rng, STRETCHES, len(STRETCHES), I32)
+    x = rng.standard_normal((len(rows), 8)).astype(F32)
+    total = jax.jit(lambda x, rows: spmm(None, x, Pattern(rows, None), len(STRETCHES)))
+    np.testing.assert_array_equal(total(x, rows), total(x, rows))
+    expected = row_sums(rows, np.arange(len(rows)), np.ones(len(rows)), x, len(STRETCHES))
+    np.testing.assert_allclose(total(x, rows), expected, atol=1e-4)
+
+
+def test_corrupt_layouts_stay_in_bounds(rng):
+    """The sanitizers judge the corrupt rows. The sound one after them must still be right."""
+    slots, x = 700, whole_numbers(rng, (9, 4), F32)
+
+    @jax.jit
+    def product(layout):
+        ids = jnp.zeros(slots, I32)
+        return spmm(jnp.ones(slots, F32), x, Pattern(ids, ids, layout), 7)
+
+    wild = [-(2**31), -1, 0, 1, 64, 65, 600, slots, slots + 1, 2**31 - 1]
+    for _ in range(6):
+        offsets = np.append(rng.choice(wild, 6), [slots - 3, slots]).astype(I32)
+        sources, order = rng.choice([*wild, 2, 8, 9], (2, slots)).astype(I32)
+        sources[-3:], order[-3:] = [1, 8, 9], 0
+        np.testing.assert_array_equal(product(Layout(offsets, sources, order))[-1], x[1] + x[8])
+
+
+@pytest.mark.parametrize(
+    ("width", "a_dtype", "b_dtype", "index"),
+    [
+        (1, F32, F32, I32),
+        (2, F64, F64, I64),
+        (8, BF16, BF16, I32),
+        (12, BF16, F32, I64),
+        (37, F32, BF16, I32),
+        (132, F32, F32, I32),
+    ],
+)
+def test_sddmm(rng, width, a_dtype, b_dtype, index):
+    rows, cols = (ids_with_padding(rng, [280 // n] * n, n, index) for n in (7, 10))
+    a, b = whole_numbers(rng, (7, width), a_dtype), whole_numbers(rng, (10, width), b_dtype)
+    own = whole_numbers(rng, (len(rows), width), a_dtype)
+
+    def dots(a, b, own, rows, cols):
+        return sddmm(a, b, Pattern(rows, cols)), sddmm(own, b, Pattern(None, cols))
+
+    both, by_slot = run("sddmm", dots, a, b, own, rows, cols)
+    right = np.where(in_range(cols, 10)[:, None], b.astype(F64)[cols % 10], 0)
+    np.testing.assert_array_equal(
+        both, (a.astype(F64)[rows % 7] * right).sum(1) * in_range(rows, 7)
+    )
+    np.testing.assert_array_equal(by_slot, (own.astype(F64) * right).sum(1))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "index", "slots"),
+    [
+        ((50,), I32, 1500),
+        ((0,), I32, 5),
+        ((2**31,), I32, 1),
+        ((70000, 70000), I32, 600),
+        ((3, 2**40, 1), I64, 600),
+    ],
+)
+def test_group(rng, bounds, index, slots):
+    choices = [np.append(rng.integers(0, n or 1, 20), [n - 1, -1, n]) for n in bounds]
+    keys = np.stack([rng.choice(x, slots) for x in choices], axis=1).astype(index)
+    groups = run("group", functools.partial(group, bounds=bounds), keys)
+
+    is_entry = in_range(keys, np.array(bounds)).all(axis=1)
+    entries, cleaned = is_entry.sum(), np.where(is_entry[:, None], keys, -1)
+    order = np.lexsort([*cleaned.T[::-1], ~is_entry])
+    _, firsts, numbers = np.unique(cleaned[order][:entries], True, True, axis=0)
+    np.testing.assert_array_equal(groups.order, order)
+    np.testing.assert_array_equal(groups.keys, cleaned[order])
+    assert groups.numbers.tolist() == [*numbers.ravel(), *[-1] * (slots - entries)]
+    assert groups.starts.tolist() == [*firsts, *[entries] * (slots + 1 - len(firsts))]
+    assert groups.size == len(firsts)
+
+
+@pytest.mark.parametrize(("num_rows", "index"), [(16, I32), (3000, I64)])
+def test_compress(rng, num_rows, index):
+    rows = ids_with_padding(rng, LENGTHS, num_rows, index)
+    cols = rng.integers(-1, 10, len(rows)).astype(index)
+    layout = run("compress", lambda *ids: compress(*ids, num_rows, 9), rows, cols)
+
+    slots = np.flatnonzero(in_range(rows, num_rows) & in_range(cols, 9))
+    slots = slots[np.argsort(rows[slots], kind="stable")]
+    padding = [-1] * (len(rows) - len(slots))
+    np.testing.assert_array_equal(layout.offsets, np.searchsorted(rows[slots], range(num_rows + 1)))
+    assert layout.slots.tolist() == [*slots, *padding]
+    assert layout.sources.tolist() == [*cols[slots], *padding]
+
+
+def every_op(xp, g, w, state, norm, idle):
+    """Has two row sums, the second of which needs the first, and both kinds of state for a row."""
+    norm = norm + (g * g).sum()
+    state = xp.where(g > 0, xp.maximum(state, -g), xp.minimum(state, xp.abs(g)))
+    scale = xp.abs(state / xp.sqrt(1 + norm)).sum()
+    flags = xp.where(g <= 1, state, w) + xp.where(g == 0, w, norm) + xp.where(g != 2, idle, w)
+    w = w * 0.5**idle - xp.sign(g) * xp.log(1 + xp.exp(-scale)) + flags
+    return [w, state, norm, idle]
+
+
+def many_registers(xp, g, w, state, norm, idle):
+    terms = [g + w]
+    for _ in range(37):
+        terms.append(terms[-1] + state)
+    return [sum(terms[1:], terms[0]), state + g, norm + 1, idle]
+
+
+@pytest.mark.parametrize(
+    ("rule", "width", "dtype", "index", "lengths"),
+    [
+        (every_op, 1, F32, I32, [1, 0, 2] * 50 + LENGTHS),
+        (every_op, 7, BF16, I32, LENGTHS),
+        (every_op, 64, F32, I32, [1, 0, 2] * 10 + [2100]),
+        (every_op, 33, F64, I64, [0, 3, 70, 1]),
+        (every_op, 264, BF16, I64, [0, 3, 70, 1]),
+        (every_op, 8, F32, I32, [0, 0]),
+        (many_registers, 16, F32, I32, LENGTHS),
+    ],
+)
+def test_row_update(rng, rule, width, dtype, index, lengths):
+    height, real = len(lengths), F64 if dtype == F64 else F32
+    ids = ids_with_padding(rng, lengths, height, index)
+    sources, weights = (
+        rng.integers(0, 9, len(ids)).astype(index),
+        whole_numbers(rng, len(ids), real),
+    )
+    weights[~in_range(ids, height)] = np.nan
+    terms = RowTerms(ids, whole_numbers(rng, (9, width), dtype), sources, weights)
+    arrays = [
+        whole_numbers(rng, (height, width), dtype),
+        whole_numbers(rng, (height, width), real),
+        rng.random(height).astype(real),
+        rng.integers(0, 5, height).astype(I32),
+    ]
+
+    def update(arrays, terms):
+        return update_rows(functools.partial(rule, jnp), arrays, terms, Clock(I32(5), None))
+
+    updated = run("row_update", update, arrays, terms)
+    gradient = row_sums(ids, sources, weights, terms.values, height)
+    expected = [x.astype(F64) for x in arrays]
+    for row in np.flatnonzero(lengths):
+        *own, last_step = (x[row] for x in expected)
+        *new, _ = rule(np, gradient[row], *own, 5 - last_step)
+        for array, value in zip(expected, [*new, 5], strict=True):
+            array[row] = value
+    for ours, theirs in zip(updated, expected, strict=True):
+        relative = 2**-8 if ours.dtype == BF16 else 1e-5
+        np.testing.assert_allclose(ours.astype(F64), theirs, relative, 1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("width", [3, 136])
+def test_stochastic_rounding_has_the_noise_of_the_xla_version(rng, width):
+    table = whole_numbers(rng, (30, width), BF16)
+    terms = RowTerms(rng.permutation(30)[:20].astype(I32), rng.random((20, width), F32))
+
+    def update(table, terms):
+        return update_rows(lambda g, w: [w - g], [table], terms, Clock(I32(1), np.uint32(7)))[0]
+
+    with jsparse.use_implementation("xla"):
+        expected = jax.jit(update)(table, terms)
+    np.testing.assert_array_equal(run("row_update", update, table, terms), expected)
