@@ -1,9 +1,11 @@
 import sys
 
+import farmhash
 import numpy as np
+import pyarrow as pa
 import pytest
 
-from jsparse.fingerprints import fingerprint64
+from jsparse.fingerprints import fingerprint64, fingerprint_arrow
 
 
 def test_fingerprints_are_those_of_farmhash():
@@ -21,3 +23,13 @@ def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "farmhash", None)
     with pytest.raises(ImportError, match=r"jsparse\[io\]"):
         fingerprint64(["a"])
+
+
+@pytest.mark.parametrize("kind", [str, str.encode])
+def test_every_route_gives_the_hashes_of_the_package(kind, implementation):
+    strings = [kind("é\0x"[n % 3] * n) for n in range(140)]
+    expected = list(map(farmhash.fingerprint64, strings))
+    assert fingerprint64(np.array(strings, object)[::-2]).tolist() == expected[::-2]
+    assert fingerprint_arrow(pa.array(strings, pa.large_binary())[5:]).tolist() == expected[5:]
+    with pytest.raises(TypeError):
+        fingerprint64([*strings, None])

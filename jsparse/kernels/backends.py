@@ -74,6 +74,12 @@ def _load(platform: str) -> ctypes.CDLL | str:
     return library
 
 
+def host_library() -> ctypes.CDLL | None:
+    """The CPU library, for its loops that run outside XLA, unless it is missing or turned off."""
+    library = None if requested_implementation() == "xla" else _load("cpu")
+    return None if isinstance(library, str) else library
+
+
 @functools.cache
 def _register(library: ctypes.CDLL, platform: str, kernel: str) -> str:
     target = f"jsparse_{kernel}"

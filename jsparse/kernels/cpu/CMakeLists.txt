@@ -8,6 +8,7 @@ endif()
 add_library(jsparse_cpu MODULE
   compress.cc
   group.cc
+  hash_strings.cc
   isa.cc
   row_update.cc
   sddmm.cc

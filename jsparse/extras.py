@@ -1,0 +1,18 @@
+"""Imports the packages of the `io` extra when they are first needed."""
+
+import importlib
+from typing import Any
+
+_DISTRIBUTIONS = {"farmhash": "pyfarmhash", "google": "protobuf", "sklearn": "scikit-learn"}
+
+
+def require(module: str) -> Any:
+    """The module, or an `ImportError` that says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        root = module.partition(".")[0]
+        raise ImportError(
+            f"This needs the package {_DISTRIBUTIONS.get(root, root)}. Install it with "
+            "`pip install 'jsparse[io]'`."
+        ) from error
