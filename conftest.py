@@ -14,3 +14,9 @@ jax.config.update("jax_disable_most_optimizations", True)
 @pytest.fixture(autouse=True)
 def _names_in_examples(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, jsparse=jsparse)
+
+
+@pytest.fixture(autouse=True)
+def _folder_for_examples(request):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))

@@ -367,12 +367,17 @@ def _as_values(values: Any) -> Any:
     host = _host_array(values)
     if host.dtype.kind != "O":
         return as_array(host, "values")
-    if strays := set(map(type, host.flat)) - {str, bytes, np.str_, np.bytes_}:
+    require_strings(host, "values")
+    return host
+
+
+def require_strings(objects: np.ndarray, name: str) -> None:
+    """Raises unless this array of objects holds only text and bytes."""
+    if strays := set(map(type, objects.flat)) - {str, bytes, np.str_, np.bytes_}:
         raise TypeError(
-            f"`values` must hold only numbers or only strings, but holds "
+            f"`{name}` must hold only numbers or only strings, but holds "
             f"{sorted(kind.__name__ for kind in strays)}. Integers must fit in 64 bits."
         )
-    return host
 
 
 def _check_values(values: Any, capacity: int) -> None:

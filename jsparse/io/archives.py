@@ -1,0 +1,134 @@
+"""Zip files of NumPy arrays: SciPy's `.npz`, and jsparse's own format. Neither holds a pickle."""
+
+import contextlib
+import json
+import math
+import tokenize
+import zipfile
+from collections.abc import Iterator
+from typing import IO
+
+import jax.numpy as jnp
+import numpy as np
+
+from jsparse.indexing import PADDING, all_in_range
+from jsparse.io.files import FilePath, naming, replacing, require_format
+from jsparse.io.host import cut_strings, encoded, require_concrete, scipy_matrix
+from jsparse.ops.checks import require_sparse
+from jsparse.tensor import SparseTensor, holds_strings
+
+_FORMAT, _VERSION = "jsparse.SparseTensor", 1
+_MAX_BYTES = 2**33
+# What zipfile and NumPy also raise for a damaged archive.
+_DAMAGE = (KeyError, TypeError, RuntimeError, SyntaxError, tokenize.TokenError)
+
+
+def read_npz(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
+    """Reads what `scipy.sparse.save_npz` wrote, in any of its formats.
+
+    Args:
+        path: The file.
+        max_bytes: A file that would unpack to more is refused. The default is 8 GiB.
+
+    Example:
+        >>> jsparse.io.write_npz("a.npz", jsparse.SparseTensor([[0, 2]], [5.0], (2, 3)))
+        >>> jsparse.io.read_npz("a.npz")
+        SparseTensor(float32[2, 3], capacity=1, {(0, 2): 5.0})
+    """
+    import scipy.sparse
+
+    with _checked_archive(path, max_bytes) as (file, names):
+        if "format.npy" not in names:
+            raise ValueError(
+                f"it holds {names[:8]}, which is not a SciPy sparse matrix. What jsparse.io.save "
+                "wrote is read by jsparse.io.load."
+            )
+        matrix = scipy.sparse.load_npz(file)
+        if hasattr(matrix, "check_format"):  # SciPy otherwise trusts the offsets.
+            matrix.check_format(full_check=True)
+        return SparseTensor.from_scipy(matrix)
+
+
+def write_npz(path: FilePath, sp_input: SparseTensor) -> None:
+    """Writes a matrix, all or nothing, for `scipy.sparse.load_npz`."""
+    import scipy.sparse
+
+    matrix = scipy_matrix(sp_input)
+    with replacing(path) as file:
+        scipy.sparse.save_npz(file, matrix)
+
+
+def save(path: FilePath, sp_input: SparseTensor) -> None:
+    """Writes a tensor of any rank and dtype, all or nothing. Every later release can `load` it.
+
+    The slots keep their order and number. What `prepare` adds is not kept.
+
+    Example:
+        >>> jsparse.io.save("a.jsparse", jsparse.SparseTensor([[2]], [5.0], (3,)))
+        >>> jsparse.io.load("a.jsparse")
+        SparseTensor(float32[3], capacity=1, {(2,): 5.0})
+    """
+    require_concrete("sp_input", require_sparse(sp_input, "sp_input").indices, sp_input.values)
+    indices, values = np.asarray(sp_input.indices), np.ascontiguousarray(sp_input.values)
+    if indices.ndim != 2:
+        raise ValueError("`sp_input` is a stack of tensors from vmap or scan. Save each one.")
+    arrays = {"indices": np.where(all_in_range(indices, sp_input.shape)[:, None], indices, PADDING)}
+    if holds_strings(values):
+        dtype = "str" if all(isinstance(x, str) for x in values) else "bytes"
+        strings = encoded(values)
+        arrays["lengths"] = np.fromiter(map(len, strings), np.int64, len(strings))
+        arrays["values"] = np.frombuffer(b"".join(strings), np.uint8)
+    else:
+        dtype, arrays["values"] = values.dtype.name, values.view(np.uint8)
+    header = {"format": _FORMAT, "version": _VERSION, "dense_shape": sp_input.shape, "dtype": dtype}
+    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    with replacing(path) as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def load(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
+    """Reads what `save` wrote.
+
+    Outside JAX's 64-bit mode, 64-bit floats are rounded, and integers that do not fit are refused.
+
+    Args:
+        path: The file.
+        max_bytes: A file that would unpack to more is refused. The default is 8 GiB.
+    """
+    with _checked_archive(path, max_bytes) as (file, names), np.load(file) as arrays:
+        header = json.loads(arrays["header"].tobytes()) if "header.npy" in names else {}
+        require_format(header, _FORMAT, _VERSION)
+        if header["dtype"] in ("str", "bytes"):
+            values = cut_strings(arrays["values"].tobytes(), arrays["lengths"].tolist())
+            if header["dtype"] == "str":
+                values = np.fromiter(map(bytes.decode, values), object)
+        else:
+            values = arrays["values"].view(jnp.dtype(header["dtype"]))
+        return SparseTensor(arrays["indices"], values, header["dense_shape"])
+
+
+@contextlib.contextmanager
+def _checked_archive(path: FilePath, max_bytes: int) -> Iterator[tuple[IO[bytes], list[str]]]:
+    """Opens an archive once the sizes that it claims have been checked."""
+    with open(path, "rb") as file, naming(lambda: f"Cannot read {path}", *_DAMAGE):
+        if not zipfile.is_zipfile(file):
+            raise ValueError("it is cut short, or is not a zip archive.")
+        with zipfile.ZipFile(file) as archive:
+            if (size := sum(member.file_size for member in archive.infolist())) > max_bytes:
+                raise ValueError(f"it unpacks to {size} bytes, but `max_bytes` is {max_bytes}.")
+            for member in archive.infolist():
+                with archive.open(member) as array:
+                    if _claimed_size(array) != member.file_size:
+                        raise ValueError(f"the shape of {member.filename} is not that of its data.")
+            names = archive.namelist()
+        file.seek(0)
+        yield file, names
+
+
+def _claimed_size(array: IO[bytes]) -> int:
+    npy = np.lib.format
+    is_short = npy.read_magic(array) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(array)
+    if dtype.hasobject:
+        raise ValueError("it holds a pickle, which could run code.")
+    return array.tell() + math.prod(shape) * dtype.itemsize

@@ -1,0 +1,107 @@
+"""Tensors whose leaves are NumPy arrays, so that input pipelines never touch a device."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jsparse.indexing import all_in_range, is_concrete, require_fit
+from jsparse.ops.checks import require_sparse
+from jsparse.tensor import SparseTensor, holds_strings, require_strings
+
+
+def host_array(data: Any, name: str) -> np.ndarray:
+    """Numbers in the dtype that JAX would give them, but never truncated; strings as objects."""
+    require_concrete(name, data)
+    array = np.asarray(data)
+    if array.dtype.kind in "OSUT":
+        array = np.asarray(data, object)  # NumPy's own strings lose trailing zero bytes.
+        require_strings(array, name)
+        return array
+    if array.dtype.kind == "f" and isinstance(data, list | tuple) and _are_integers(data):
+        raise ValueError(
+            f"`{name}` holds {max(data)}, which does not fit in int64. Hash large ids."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if array.dtype.kind in "iu":
+        require_fit(array, dtype, name)
+    return array.astype(dtype, copy=False)
+
+
+def _are_integers(items: Sequence[Any]) -> bool:
+    """NumPy rounds a mixture of signed and unsigned 64-bit integers to floats."""
+    return len(items) > 0 and all(isinstance(x, int | np.integer) for x in items)
+
+
+def host_tensor(indices: np.ndarray, values: Any, shape: Sequence[int], name: str) -> SparseTensor:
+    """A tensor of parts that are known to fit together."""
+    if max(shape, default=0) > 2**31:
+        indices = host_array(indices.astype(np.int64), f"{name}.indices")
+    else:
+        indices = indices.astype(np.int32, copy=False)
+    return SparseTensor._unchecked(indices, host_array(values, name), tuple(map(int, shape)))
+
+
+def ragged_tensor(lengths: np.ndarray, values: Any, name: str) -> SparseTensor:
+    """A `[len(lengths), longest]` tensor whose rows hold `values` in turn."""
+    indices = np.empty((len(values), 2), np.int32)
+    indices[:, 0] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    indices[:, 1] = positions_in_runs(lengths)
+    return host_tensor(indices, values, (len(lengths), lengths.max(initial=0)), name)
+
+
+def positions_in_runs(lengths: np.ndarray) -> np.ndarray:
+    """0, 1, 2, ... along each of these runs."""
+    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+
+
+def host_entries(tensor: SparseTensor, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The coordinates and values of the slots that are not padding."""
+    require_concrete(name, tensor.indices, tensor.values)
+    indices, values = np.asarray(tensor.indices), np.asarray(tensor.values)
+    kept = all_in_range(indices, tensor.shape)
+    return (indices, values) if kept.all() else (indices[kept], values[kept])
+
+
+def require_concrete(name: str, *arrays: Any) -> None:
+    if any(isinstance(x, jax.Array) and not is_concrete(x) for x in arrays):
+        raise TypeError(
+            f"`{name}` is traced, but jsparse.io runs on the host. Call it outside jit."
+        )
+
+
+def scipy_matrix(sp_input: Any) -> Any:
+    """A matrix of numbers as a SciPy array, for the formats that hold nothing else."""
+    if require_sparse(sp_input, "sp_input").ndim != 2 or holds_strings(sp_input.values):
+        raise ValueError(
+            f"`sp_input` is {sp_input.dtype}{list(sp_input.shape)}, but this format holds only "
+            "matrices of numbers. Use jsparse.io.save."
+        )
+    require_concrete("sp_input", sp_input.indices, sp_input.values)
+    return sp_input.to_scipy()
+
+
+def sorted_entries(indices: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The entries in row-major order. Duplicates keep theirs."""
+    is_in_order = np.ones(max(len(indices) - 1, 0), bool)
+    for axis in indices.T[::-1]:
+        is_in_order = (axis[:-1] < axis[1:]) | ((axis[:-1] == axis[1:]) & is_in_order)
+    if is_in_order.all():
+        return indices, values
+    order = np.lexsort(indices.T[::-1])
+    return indices[order], values[order]
+
+
+def encoded(strings: np.ndarray) -> list[bytes]:
+    """Each string as bytes, and text as UTF-8."""
+    return [x if isinstance(x, bytes) else str.encode(x) for x in strings.flat]
+
+
+def cut_strings(data: bytes, lengths: list[int]) -> np.ndarray:
+    """Cuts `data` into strings of these lengths."""
+    if min(lengths, default=0) < 0 or sum(lengths) != len(data):
+        raise ValueError("the lengths of its strings do not add up.")
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return np.fromiter((data[start:end] for start, end in bounds), object, len(lengths))

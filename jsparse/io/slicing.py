@@ -1,0 +1,173 @@
+"""Cuts data that are in memory into batches, and a batch into examples."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jsparse.io.host import host_tensor
+from jsparse.io.padding import (
+    Batch,
+    Capacity,
+    Entries,
+    Field,
+    capacities_of,
+    choose_slots,
+    count_examples,
+    host_fields,
+    pad_fields,
+)
+from jsparse.ops.checks import as_size
+
+
+def batches(
+    data: Any,
+    batch_size: int,
+    *,
+    seed: int | None = None,
+    epochs: int = 1,
+    capacity: Capacity = "power_of_two",
+    drop_remainder: bool = False,
+    truncate: bool = False,
+) -> Sequence[Batch]:
+    """Slices data into batches that all have the same shapes.
+
+    The result is a lazy sequence, so it has a length, can be resumed at any step, and can be the
+    source of a Grain dataset.
+
+    Args:
+        data: A tensor or array, or dicts and tuples of them, whose first axes run over the
+            examples. SciPy's sparse arrays count as tensors.
+        batch_size: The number of rows in a batch. An epoch's last batch is padded to it.
+        seed: Shuffles the examples, anew for each epoch. By default they keep their order.
+        epochs: The number of passes over the data.
+        capacity: Each tensor's number of slots: an integer; "auto", the entries of its fullest
+            batch; or "power_of_two", that number rounded up. A dict gives each tensor's by its key.
+        drop_remainder: Leaves out an epoch's last batch if it is not full.
+        truncate: If a batch's entries do not fit, cut its longest rows and count what is lost.
+            Otherwise this call raises.
+
+    Example:
+        >>> data = {"ids": jsparse.io.from_arrow([[7, 2], [], [5]]), "y": [1.0, 0.0, 1.0]}
+        >>> for batch in jsparse.io.batches(data, 2):
+        ...     print(batch.data["ids"], batch.data["y"], batch.mask)
+        SparseTensor(int32[2, 2], capacity=2, {(0, 0): 7, (0, 1): 2}) [1. 0.] [ True  True]
+        SparseTensor(int32[2, 2], capacity=2, {(0, 0): 5}) [1. 0.] [ True False]
+    """
+    return _Batches(data, batch_size, seed, epochs, capacity, drop_remainder, truncate)
+
+
+def unbatch(batch: Any) -> Iterator[Any]:
+    """The examples of a `Batch`, without its padding rows, or of any data that `batches` takes.
+
+    Example:
+        >>> batch = jsparse.io.collate([{"ids": [7], "y": 1.0}], 4)
+        >>> list(jsparse.io.unbatch(batch))
+        [{'ids': SparseTensor(int32[1], capacity=1, {(0,): 7}), 'y': np.float32(1.0)}]
+    """
+    fields, structure = host_fields(batch.data if isinstance(batch, Batch) else batch)
+    count = count_examples(fields)
+    sources = [_Rows(f.data) if isinstance(f.data, Entries) else f.data for f in fields]
+    for row in np.flatnonzero(batch.mask) if isinstance(batch, Batch) else range(count):
+        yield structure.unflatten([source[row] for source in sources])
+
+
+def as_batch_size(batch_size: Any) -> int:
+    if as_size(batch_size, "batch_size") == 0:
+        raise ValueError("`batch_size` is 0, but must be 1 or more.")
+    return int(batch_size)
+
+
+class _Rows:
+    """A tensor's entries, grouped by their first coordinate."""
+
+    def __init__(self, entries: Entries) -> None:
+        self._indices, self._values, self._shape = entries.indices, entries.values, entries.shape
+        rows = entries.indices[:, 0]
+        if (rows[1:] < rows[:-1]).any():
+            order = np.argsort(rows, kind="stable")
+            self._indices, self._values = self._indices[order], self._values[order]
+        self.lengths = np.bincount(rows, minlength=entries.shape[0])
+        self._starts = self.lengths.cumsum() - self.lengths
+
+    def __getitem__(self, row: Any) -> Any:
+        slots = slice(self._starts[row], self._starts[row] + self.lengths[row])
+        return host_tensor(self._indices[slots, 1:], self._values[slots], self._shape[1:], "batch")
+
+    def take(self, rows: np.ndarray) -> Entries:
+        lengths = self.lengths[rows]
+        slots = np.repeat(self._starts[rows] - (lengths.cumsum() - lengths), lengths)
+        slots += np.arange(len(slots))
+        indices = self._indices.take(slots, axis=0)
+        indices[:, 0] = np.repeat(np.arange(len(rows), dtype=indices.dtype), lengths)
+        return Entries(indices, self._values.take(slots), (len(rows), *self._shape[1:]))
+
+
+class _Batches(Sequence[Batch]):
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        seed: int | None,
+        epochs: int,
+        capacity: Capacity,
+        drop_remainder: bool,
+        truncate: bool,
+    ) -> None:
+        fields, self._structure = host_fields(data)
+        self._count, self._batch_size = count_examples(fields), as_batch_size(batch_size)
+        self._seed = None if seed is None else as_size(seed, "seed")
+        self._epochs, self._truncate = as_size(epochs, "epochs"), truncate
+        full, remainder = divmod(self._count, self._batch_size)
+        self._per_epoch = full + bool(remainder and not drop_remainder)
+        self._steps = range(self._epochs * self._per_epoch)
+        self._capacities = capacities_of(fields, capacity)
+        self._fields = [
+            Field(f.path, _Rows(f.data)) if isinstance(f.data, Entries) else f for f in fields
+        ]
+        self._latest_order: tuple[int, Any] = (-1, None)
+        for i, count in self._fullest().items():
+            self._capacities[i] = choose_slots(fields[i], count, self._capacities[i], truncate)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        """The examples of an epoch's batches."""
+        latest, order = self._latest_order
+        if latest != epoch:
+            order = np.arange(self._count)
+            if self._seed is not None:
+                np.random.default_rng([self._seed, epoch]).shuffle(order)
+            order = order[: self._per_epoch * self._batch_size]
+            self._latest_order = (epoch, order)
+        return order
+
+    def _fullest(self) -> dict[int, int]:
+        """For each tensor's field, the most entries that it has in any batch."""
+        fullest = {i: 0 for i, field in enumerate(self._fields) if isinstance(field.data, _Rows)}
+        starts = np.arange(self._per_epoch) * self._batch_size
+        for epoch in range(self._epochs):
+            for i in fullest:
+                counts = np.add.reduceat(self._fields[i].data.lengths[self._order(epoch)], starts)
+                fullest[i] = max(fullest[i], int(counts.max(initial=0)))
+        return fullest
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            part = copy.copy(self)
+            part._steps = self._steps[index]
+            return part
+        epoch, step = divmod(self._steps[index], self._per_epoch)
+        rows = self._order(epoch)[step * self._batch_size :][: self._batch_size]
+        fields = [
+            Field(f.path, f.data.take(rows) if isinstance(f.data, _Rows) else f.data.take(rows, 0))
+            for f in self._fields
+        ]
+        return pad_fields(
+            fields, self._structure, self._batch_size, self._capacities, self._truncate
+        )
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} batches of {self._batch_size} rows, seed={self._seed}>"

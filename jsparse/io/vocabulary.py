@@ -1,0 +1,132 @@
+"""A fixed numbering of strings, with hash buckets for the rest."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jsparse.extras import require
+from jsparse.indexing import PADDING
+from jsparse.io.files import FilePath, naming, replacing, require_format
+from jsparse.io.host import host_entries
+from jsparse.io.strings import as_arrow_bytes, flatten_items, hash_bucket, id_dtype, map_items
+from jsparse.ops.checks import as_size
+from jsparse.tensor import SparseTensor
+
+_FORMAT, _VERSION = "jsparse.io.Vocabulary", 1
+
+
+class Vocabulary:
+    """Maps tokens to ids, as `tf.lookup.StaticVocabularyTable` does.
+
+    A known token's id is its position. Any other gets `len(tokens) + hash_bucket(token,
+    num_oov_buckets)`, or -1, which is padding, if there are no such buckets. `len(vocabulary)` is
+    the number of ids, and so the height of its embedding table.
+
+    Args:
+        tokens: Distinct text, bytes or integers. Text counts as UTF-8, and an integer as its
+            decimal string.
+        num_oov_buckets: The number of ids for tokens that are out of the vocabulary.
+
+    Example:
+        >>> colours = jsparse.io.Vocabulary(["red", "green"], num_oov_buckets=1)
+        >>> len(colours), colours.lookup(["green", "mauve", None]).tolist()
+        (3, [1, 2, -1])
+    """
+
+    def __init__(self, tokens: Any, num_oov_buckets: int = 1) -> None:
+        items, shape = flatten_items(tokens)
+        if len(shape) != 1:
+            raise TypeError(f"`tokens` must be a list or a vector, but has shape {shape}.")
+        self._tokens = tuple(as_arrow_bytes(items, "tokens").to_pylist())
+        self._num_oov_buckets = as_size(num_oov_buckets, "num_oov_buckets")
+        self._ids = dict(zip(self._tokens, itertools.count()))
+        if None in self._ids:
+            raise ValueError(f"`tokens[{self._ids[None]}]` is missing, but must be a string.")
+        if len(self._ids) < len(self._tokens):
+            twice = next(t for i, t in enumerate(self._tokens) if self._ids[t] != i)
+            raise ValueError(
+                f"`tokens` holds {twice!r} twice, but must be distinct. To count the tokens in "
+                "data, use Vocabulary.from_data."
+            )
+
+    @classmethod
+    def from_data(
+        cls,
+        input: Any,
+        *,
+        max_tokens: int | None = None,
+        min_count: int = 1,
+        num_oov_buckets: int = 1,
+    ) -> Self:
+        """The tokens of an array or `SparseTensor`, commonest first, and ties in byte order.
+
+        Example:
+            >>> jsparse.io.Vocabulary.from_data(["c", "b", "a", "b"], max_tokens=2).tokens
+            (b'b', b'a')
+        """
+        if isinstance(input, SparseTensor):
+            _, input = host_entries(input, "input")
+        strings = as_arrow_bytes(flatten_items(input)[0], "input").drop_null()
+        counted = require("pyarrow").Table.from_struct_array(strings.value_counts())
+        counted = counted.filter(counted["counts"].to_numpy() >= min_count)
+        tokens = counted.sort_by([("counts", "descending"), ("values", "ascending")])["values"]
+        limit = None if max_tokens is None else as_size(max_tokens, "max_tokens")
+        return cls(tokens[:limit], num_oov_buckets)
+
+    @property
+    def tokens(self) -> tuple[bytes, ...]:
+        """The known tokens, in the order of their ids."""
+        return self._tokens
+
+    @property
+    def num_oov_buckets(self) -> int:
+        """The number of ids after those of the known tokens."""
+        return self._num_oov_buckets
+
+    def __len__(self) -> int:
+        return len(self._tokens) + self._num_oov_buckets
+
+    def __repr__(self) -> str:
+        return f"Vocabulary({len(self._tokens)} tokens, num_oov_buckets={self._num_oov_buckets})"
+
+    def lookup(self, input: Any) -> Any:
+        """The ids of these tokens. It takes and gives the same kinds of array as `hash_bucket`."""
+        return map_items(self._lookup_items, input)
+
+    def _lookup_items(self, items: Any) -> np.ndarray:
+        encoded = as_arrow_bytes(items, "input").dictionary_encode()
+        distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+        found = map(self._ids.get, distinct, itertools.repeat(PADDING))
+        ids = np.full(len(distinct) + 1, PADDING, id_dtype(len(self) or 1, "len(vocabulary)"))
+        ids[:-1] = np.fromiter(found, ids.dtype, len(distinct))
+        if self._num_oov_buckets:
+            unknown = np.flatnonzero(ids[:-1] == PADDING)
+            ids[unknown] = hash_bucket(distinct[unknown], self._num_oov_buckets)
+            ids[unknown] += len(self._tokens)
+        return ids[encoded.indices.fill_null(len(distinct)).to_numpy()]
+
+    def save(self, path: FilePath) -> None:
+        """Writes a JSON file, all or nothing, which every later release of jsparse can load."""
+        contents = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "num_oov_buckets": self._num_oov_buckets,
+            "tokens": [token.decode("utf-8", "surrogateescape") for token in self._tokens],
+        }
+        with replacing(path) as file:
+            file.write(json.dumps(contents, indent=0).encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: FilePath) -> Self:
+        """Reads what `save` wrote."""
+        text = Path(path).read_bytes()
+        with naming(lambda: f"Cannot load the vocabulary {path}", TypeError, RecursionError):
+            contents = json.loads(text)
+            require_format(contents, _FORMAT, _VERSION)
+            tokens, buckets = contents.get("tokens"), contents.get("num_oov_buckets")
+            if not isinstance(tokens, list) or not all(isinstance(x, str) for x in tokens):
+                raise ValueError("`tokens` must be a list of strings.")
+            return cls([token.encode("utf-8", "surrogateescape") for token in tokens], buckets)
