@@ -48,7 +48,7 @@ def fingerprint_arrow(strings: Any) -> np.ndarray:
 def _native_loop(kind: str) -> Callable[[Any, int, int], np.ndarray] | None:
     library, name = host_library(), f"jsparse_hash_{kind}"
     hash_function = _exported_hash(require("farmhash").__file__)
-    if not hash_function or not hasattr(library, name):
+    if not hash_function or not library or not hasattr(library, name):
         return None
 
     def run(source: Any, items: int, count: int) -> np.ndarray:

@@ -37,8 +37,8 @@ def read_matrix_market(path: FilePath) -> SparseTensor:
     explicit zeros stay. Memory follows the lines that are there, whatever the header claims.
 
     Example:
-        >>> jsparse.io.write_matrix_market("a.mtx.gz", jsparse.SparseTensor([[0, 2]], [5.0], (2, 3)))
-        >>> jsparse.io.read_matrix_market("a.mtx.gz")
+        >>> jsparse.io.write_matrix_market("a.mtx", jsparse.SparseTensor([[0, 2]], [5.0], (2, 3)))
+        >>> jsparse.io.read_matrix_market("a.mtx")
         SparseTensor(float32[2, 3], capacity=1, {(0, 2): 5.0})
     """
     with text_lines(path) as lines:

@@ -153,9 +153,9 @@ def read_examples(
     Each `VarLenFeature` is ragged. An error names the file and the record.
 
     Example:
-        >>> jsparse.io.write_tfrecord("data.tfrecord", [jsparse.io.serialize_example({"ids": [7, 2]})])
+        >>> jsparse.io.write_tfrecord("a.tfrecord", [jsparse.io.serialize_example({"ids": [7, 2]})])
         >>> features = {"ids": jsparse.io.VarLenFeature(int)}
-        >>> next(jsparse.io.read_examples("data.tfrecord", features, 2, capacity=4)).data
+        >>> next(jsparse.io.read_examples("a.tfrecord", features, 2, capacity=4)).data
         {'ids': SparseTensor(int32[2, 4], capacity=4, {(0, 0): 7, (0, 1): 2})}
     """
     ragged = [name for name, feature in features.items() if isinstance(feature, VarLenFeature)]
