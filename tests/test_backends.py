@@ -1,0 +1,97 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jsparse
+
+PACKAGE = Path(jsparse.__file__).parent
+# Prints a digest of a training step's results, at a size that several threads share.
+STEP = """
+import hashlib, jax, numpy as np, jsparse
+rng = np.random.default_rng(0)
+bags = jsparse.SparseTensor.from_padded(rng.zipf(1.2, (4000, 32)).clip(0, 5000) - 2)
+params = [rng.standard_normal((5000, width), np.float32) for width in (1, 50)]
+opt = jsparse.train.adam(0.1)
+def loss(params):
+    return sum(jax.numpy.sin(jsparse.embedding_lookup_sparse(x, bags)).sum() for x in params)
+new = jax.jit(lambda x: opt.apply(jsparse.grad(loss)(x), opt.init(x), x)[1].slots["mu"])(params)
+print(hashlib.sha256(np.hstack(new)).hexdigest())
+"""
+
+
+def run_python(program, *options, root=PACKAGE.parent, **variables):
+    """In a fresh process on the CPU, which imports jsparse from `root`."""
+    environment = {**os.environ, "JSPARSE_IMPLEMENTATION": "", "JAX_PLATFORMS": "cpu", **variables}
+    command = [sys.executable, *options, "-c", program]
+    return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+
+
+def test_the_choice_decides_what_is_lowered(implementation):
+    lowered = jax.jit(lambda x: jsparse.segment_sum(x, [0, 0], 1)).lower(jnp.ones((2, 8)))
+    assert ("@jsparse_" in lowered.as_text()) == (implementation == "native")
+
+
+def test_an_op_overrides_the_context(implementation):
+    def total(x):
+        return jsparse.segment_sum(x, [0, 0], 1, implementation="xla")
+
+    assert "@jsparse_" not in jax.jit(total).lower(jnp.ones((2, 8))).as_text()
+
+
+def test_unknown_choice():
+    with pytest.raises(ValueError, match="'cuda', but must be 'xla' or 'native'"):
+        jsparse.segment_sum([1.0], [0], implementation="cuda")
+
+
+def test_native_explains_why_it_cannot_run_on_a_tpu():
+    total = jax.jit(lambda x: jsparse.segment_sum(x, [0, 0], 1, implementation="native"))
+    with pytest.raises(RuntimeError, match="only for CPUs and NVIDIA GPUs"):
+        jax.export.export(total, platforms=["tpu"])(jnp.ones(2))
+
+
+def test_exported_model_serves_without_native_kernels():
+    def serve(table, ids):
+        return jsparse.embedding_lookup_sparse(table, jsparse.SparseTensor.from_padded(ids))
+
+    arguments = (jnp.array([1.0, 2.0, 4.0]), jnp.array([[0, 2], [1, -1]]))
+    with jsparse.use_implementation("xla"):
+        exported = jax.export.export(jax.jit(serve), platforms=["cpu", "cuda", "tpu"])(*arguments)
+    assert "custom_call @jsparse" not in exported.mlir_module()
+    assert exported.call(*arguments).tolist() == [2.5, 2.0]
+
+
+def test_import_starts_no_back_end_and_the_variable_chooses():
+    program = (
+        "import jax, jsparse; jax.config.update('jax_num_cpu_devices', 3); jsparse.show_config()"
+    )
+    output = run_python(program, JSPARSE_IMPLEMENTATION="xla").stdout
+    assert "on 3 x cpu" in output and "cpu kernels: XLA (it was asked for)" in output
+
+
+def test_without_compiled_kernels_it_works_and_says_so_once(tmp_path):
+    leave_out = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(PACKAGE, tmp_path / "jsparse", ignore=leave_out)
+    program = (
+        "import jsparse; print(jsparse.segment_sum([1.0, 2.0], [0, 0]));"
+        "jsparse.segment_mean([1.0], [0]); jsparse.segment_sum([1.0], [0], implementation='native')"
+    )
+    # -S keeps an editable install from finding the kernels elsewhere.
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    result = run_python(program, "-S", "-Walways", root=tmp_path, PYTHONPATH=paths)
+    assert result.stdout == "[3.]\n"
+    assert result.stderr.count("RuntimeWarning: jsparse is on its slower XLA path") == 1
+    assert "cannot run here: the cpu kernels were not built" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
+def test_same_bits_for_any_number_of_threads():
+    one = run_python("import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})" + STEP)
+    many = run_python(STEP, XLA_FLAGS="--xla_force_host_platform_device_count=7")
+    assert len(one.stdout) == 65, one.stderr
+    assert one.stdout == many.stdout
