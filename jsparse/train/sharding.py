@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, NamedSharding, lax
-from jax.sharding import AxisType, Mesh
 
 from jsparse.autodiff.rewrite import gather_terms
 from jsparse.indexing import as_indices, in_range
+from jsparse.kernels.mesh import spec_of
 from jsparse.kernels.primitive import vary_alike, varying_axes
 from jsparse.ops.checks import as_size, require_choice
 from jsparse.slices import IndexedSlices, is_slices
@@ -31,7 +31,7 @@ def init_table(
 ) -> Array:
     """`initializer(key, shape, dtype)`, of which each device computes only its own shard.
 
-    The values do not depend on the sharding. Call it outside `jit`.
+    The values do not depend on the sharding. Under `jit` or `eval_shape`, pass a `NamedSharding`.
 
     Args:
         initializer: Such as `jax.nn.initializers.normal(0.01)`.
@@ -52,12 +52,17 @@ def init_table(
     if isinstance(sharding, jax.P):
         sharding = NamedSharding(jax.sharding.get_mesh(), sharding)
     mesh: Any = sharding.mesh
-    # With automatic axes the compiler carries the result's sharding back into the initializer.
-    automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    with jax.set_mesh(automatic):
-        make = jax.jit(initializer, static_argnums=(1, 2), out_shardings=sharding.spec)
-        table = make(jax.device_put(key, NamedSharding(automatic, jax.P())), shape, dtype)
-    return jax.device_put(table, sharding, may_alias=True)
+    explicit = [[x for x in jax.tree.leaves(y) if x in mesh.explicit_axes] for y in sharding.spec]
+
+    def make(key: Array) -> Array:
+        # With automatic axes the compiler carries the result's sharding back into the initializer.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return jax.sharding.auto_axes(
+                lambda key: initializer(key, shape, dtype),
+                out_sharding=spec_of(*map(tuple, explicit)),
+            )(key)
+
+    return jax.jit(make, out_shardings=sharding)(jax.device_put(key, sharding.update(spec=jax.P())))
 
 
 def interleave(ids: Any, num_rows: int) -> Array:

@@ -253,6 +253,9 @@ def test_table_is_made_shard_by_shard():
     table = train.init_table(normal, key, (HEIGHT, WIDTH), sharding)
     assert table.sharding == sharding
     assert_close(table, normal(key, (HEIGHT, WIDTH)))
+    traced = jax.jit(lambda key: train.init_table(normal, key, (HEIGHT, WIDTH), sharding))
+    assert_close(traced(key), table)
+    assert f"[{HEIGHT},{WIDTH}]" not in traced.lower(key).compile().as_text()
 
 
 @pytest.mark.parametrize("num_rows", [0, 1, 2, 10, 1000, 4099, 100_003])
