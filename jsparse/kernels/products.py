@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse.indexing import accumulator_dtype
+from jsparse.kernels.compress import Layout
 from jsparse.kernels.group import require_countable
 from jsparse.kernels.mesh import Axes, axes_of, split_as
 from jsparse.kernels.pattern import Pattern, fold_batch
@@ -45,10 +46,15 @@ def sddmm(a: Array, b: Array, pattern: Pattern) -> Array:
     return _sddmm_kernel(a, b, pattern.with_one_dtype())
 
 
-def gather(x: Array, ids: Array) -> Array:
-    """`x[ids]`, with zeros for ids out of range. Its gradient is summed by spmm."""
+def gather(x: Array, ids: Array, fusible: bool = True) -> Array:
+    """`x[ids]`, with zeros for ids out of range. Its gradient is summed by spmm.
+
+    XLA fuses its own gather into the consumers, which is slow if they merge the result's axes.
+    Unless it is `fusible`, the native kernel runs instead; that skips the ids out of range.
+    """
     flat = split_as(ids, *axes_of(ids)[:1]).reshape(ids.size)
-    return spmm(None, x, Pattern(None, flat), ids.size).reshape(*ids.shape, *x.shape[1:])
+    layout = None if fusible else Layout(jnp.arange(ids.size + 1, dtype=np.int32), flat, None)
+    return spmm(None, x, Pattern(None, flat, layout), ids.size).reshape(*ids.shape, *x.shape[1:])
 
 
 def sum_by_row(x: Array, rows: Array, num_rows: int, dtype: Any = None) -> Array:

@@ -69,7 +69,8 @@ def spmm_natively(
     **_: Any,
 ) -> Array:
     is_supported = x.dtype in NATIVE_FLOATS and dtype in NATIVE_FLOATS
-    if not is_supported or pattern.rows is None or 0 in (pattern.slots, num_rows, x.size):
+    is_gather = pattern.rows is None and pattern.by_row is None
+    if not is_supported or is_gather or 0 in (pattern.slots, num_rows, x.size):
         return spmm_with_xla(platform, weights, x, pattern, num_rows=num_rows, dtype=dtype)
     layout = pattern.by_row
     if layout is None and platform == "cpu" and math.prod(x.shape[1:]) <= _WIDEST_NARROW:
