@@ -32,7 +32,7 @@ class Trainer(NamedTuple):
     table: Callable[[], Any]
 
 
-def _loss(pooled: Any, targets: Any) -> Any:
+def half_squared_error(pooled: Any, targets: Any) -> Any:
     return 0.5 * ((pooled - targets) ** 2).sum()
 
 
@@ -52,7 +52,9 @@ def _in_jax(problem: Problem, step: Any, init: Any, convert: Any = jnp.asarray) 
 
 def jsparse_step(optimizer: Any) -> Callable[..., Any]:
     def loss_fn(table: Any, bags: Any, targets: Any) -> Any:
-        return _loss(jsparse.embedding_lookup_sparse(table, bags, combiner="sum"), targets)
+        return half_squared_error(
+            jsparse.embedding_lookup_sparse(table, bags, combiner="sum"), targets
+        )
 
     def step(table: Any, state: Any, bags: Any, targets: Any) -> Any:
         loss, grads = jsparse.value_and_grad(loss_fn)(table, bags, targets)
@@ -71,7 +73,7 @@ def with_jsparse(problem: Problem, optimizer: Any, implementation: Any = None) -
 
 def plain_adagrad_step(table: Any, accumulator: Any, ids: Any, targets: Any) -> Any:
     """Sparse Adagrad as one writes it by hand, with `segment_sum` and `.at`."""
-    loss, cotangent = jax.value_and_grad(_loss)(table[ids].sum(axis=1), targets)
+    loss, cotangent = jax.value_and_grad(half_squared_error)(table[ids].sum(axis=1), targets)
     rows, inverse = jnp.unique(
         ids.ravel(), return_inverse=True, size=ids.size, fill_value=len(table)
     )
@@ -89,7 +91,9 @@ def with_dense_gradient(problem: Problem, optimizer: Any) -> Trainer:
     """What `jax.grad` and a dense optimiser cost."""
 
     def step(table: Any, state: Any, ids: Any, targets: Any) -> Any:
-        loss, grads = jax.value_and_grad(lambda t: _loss(t[ids].sum(axis=1), targets))(table)
+        loss, grads = jax.value_and_grad(lambda t: half_squared_error(t[ids].sum(axis=1), targets))(
+            table
+        )
         if isinstance(optimizer, optax.GradientTransformation):
             updates, state = optimizer.update(grads, state)
             return optax.apply_updates(table, updates), state, loss
@@ -116,7 +120,7 @@ def with_pytorch(problem: Problem, make_optimizer: Callable[..., Any]) -> Traine
 
     def run() -> None:
         optimizer.zero_grad()
-        _loss(bag(next(batches), offsets), targets).backward()
+        half_squared_error(bag(next(batches), offsets), targets).backward()
         optimizer.step()
 
     return Trainer(run, lambda: bag.weight.detach())
@@ -139,4 +143,6 @@ def with_fbgemm(problem: Problem) -> Trainer:
     )
     (table,) = bag.split_embedding_weights()
     table.copy_(torch.from_numpy(problem.table))
-    return Trainer(lambda: _loss(bag(next(batches), offsets), targets).backward(), lambda: table)
+    return Trainer(
+        lambda: half_squared_error(bag(next(batches), offsets), targets).backward(), lambda: table
+    )

@@ -90,7 +90,7 @@ def embedding_lookup_sparse(
         [2.5 0.  2. ]
     """
     table = as_dense(params, "params", min_rank=1)
-    bags, weights = _checked_bags(table, sp_ids, "sp_ids", sp_weights, "sp_weights")
+    bags, weights = checked_bags(table, sp_ids, "sp_ids", sp_weights, "sp_weights")
     with use_implementation(implementation):
         return _lookup_bags(table, bags, weights, max_norm, None, _as_combiner(combiner), False)
 
@@ -118,7 +118,7 @@ def safe_embedding_lookup_sparse(
         [4. 2.]
     """
     table = as_dense(embedding_weights, "embedding_weights", min_rank=1)
-    bags, weights = _checked_bags(table, sparse_ids, "sparse_ids", sparse_weights, "sparse_weights")
+    bags, weights = checked_bags(table, sparse_ids, "sparse_ids", sparse_weights, "sparse_weights")
     if default_id is not None:
         default_id = as_ids(default_id, len(table), "default_id", _HEIGHT)
         if default_id.ndim:
@@ -134,9 +134,10 @@ def _as_combiner(combiner: Combiner | None) -> Combiner:
     return combiner
 
 
-def _checked_bags(
-    table: Array, bags: SparseTensor, name: str, weights: Any, weights_name: str
+def checked_bags(
+    table: Any, bags: SparseTensor, name: str, weights: Any, weights_name: str
 ) -> tuple[SparseTensor, Array | None]:
+    """The bags and a weight for each slot. Reads only the table's shape and dtype."""
     if require_sparse(bags, name).ndim == 0:
         raise ValueError(f"`{name}` is a scalar, but must have the shape [batch, length].")
     checked = bags.with_values(ids_of(bags, len(table), name, _HEIGHT))

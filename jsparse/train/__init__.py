@@ -1,5 +1,6 @@
 """Optimisers that update only the rows that a gradient touches."""
 
+from jsparse.train.collection import FeatureConfig, TableCollection, TableConfig
 from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.row_rule import Slot, Step
 from jsparse.train.rules import (
@@ -18,12 +19,17 @@ from jsparse.train.rules import (
     sgd,
 )
 from jsparse.train.sharding import all_reduce_gradients, init_table, interleave
+from jsparse.train.stacks import Tables, stack_tables, unstack_tables
 
 __all__ = [
+    "FeatureConfig",
     "Optimizer",
     "Slot",
     "State",
     "Step",
+    "TableCollection",
+    "TableConfig",
+    "Tables",
     "adadelta",
     "adagrad",
     "adagrad_da",
@@ -40,4 +46,6 @@ __all__ = [
     "rmsprop",
     "rowwise_adagrad",
     "sgd",
+    "stack_tables",
+    "unstack_tables",
 ]
