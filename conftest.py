@@ -11,6 +11,16 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_disable_most_optimizations", True)
 
 
+def pytest_ignore_collect(collection_path):
+    """Flax may be missing, or lag behind the newest JAX."""
+    if collection_path.name in ("nnx.py", "test_nnx.py"):
+        try:
+            import flax.nnx  # noqa: F401
+        except ImportError:
+            return True
+    return None
+
+
 @pytest.fixture(autouse=True)
 def _names_in_examples(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, jsparse=jsparse)
