@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, NamedSharding, P, lax
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, make_single_device_sharding
 
 from jsparse.indexing import PADDING, is_concrete
 from jsparse.kernels.mesh import Axes, count_shards, spec_of
@@ -197,7 +197,7 @@ def _table_of(stack: Stack, name: str, leaf: Any) -> Any:
     has_rows = _has_rows(stack, leaf)
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return _read(stack, name, leaf) if has_rows else leaf
-    sharding: Any = stack.sharding or SingleDeviceSharding(jax.local_devices()[0])
+    sharding: Any = stack.sharding or make_single_device_sharding(jax.local_devices()[0])
     if stack.mesh is not None and not has_rows:
         sharding = NamedSharding(stack.mesh, P())
     shape = (stack.unstacked_height(name), *leaf.shape[1:]) if has_rows else ()
