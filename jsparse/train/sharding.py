@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, NamedSharding, lax
 
 from jsparse.autodiff.rewrite import gather_terms
-from jsparse.indexing import as_indices, in_range
+from jsparse.indexing import as_indices, in_range, is_concrete
 from jsparse.kernels.mesh import spec_of
 from jsparse.kernels.primitive import vary_alike, varying_axes
 from jsparse.ops.checks import as_size, require_choice
@@ -52,17 +52,22 @@ def init_table(
     if isinstance(sharding, jax.P):
         sharding = NamedSharding(jax.sharding.get_mesh(), sharding)
     mesh: Any = sharding.mesh
+    bits, impl = jax.random.key_data(key), jax.random.key_impl(key)
     explicit = [[x for x in jax.tree.leaves(y) if x in mesh.explicit_axes] for y in sharding.spec]
 
-    def make(key: Array) -> Array:
+    def make(bits: Array) -> Array:
         # With automatic axes the compiler carries the result's sharding back into the initializer.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return jax.sharding.auto_axes(
-                lambda key: initializer(key, shape, dtype),
+                lambda bits: initializer(jax.random.wrap_key_data(bits, impl=impl), shape, dtype),
                 out_sharding=spec_of(*map(tuple, explicit)),
-            )(key)
+            )(bits)
 
-    return jax.jit(make, out_shardings=sharding)(jax.device_put(key, sharding.update(spec=jax.P())))
+    # Only from the host can a key reach the devices of all processes, wherever it was made.
+    bits = jax.device_put(
+        np.asarray(bits) if is_concrete(bits) else bits, sharding.update(spec=jax.P())
+    )
+    return jax.jit(make, out_shardings=sharding)(bits)
 
 
 def interleave(ids: Any, num_rows: int) -> Array:

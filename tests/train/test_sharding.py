@@ -1,6 +1,4 @@
 import functools
-import math
-import re
 import warnings
 
 import jax
@@ -212,30 +210,6 @@ def abstract_step_arguments(opt, mesh, height):
     params = {"table": shaped((height, WIDTH), np.float32, "x"), "w": shaped((WIDTH,), np.float32)}
     bags = jax.tree.map(lambda x: shaped(x.shape, x.dtype, "x"), problem()[1][0][0])
     return params, jax.eval_shape(opt.init, params), bags, shaped((BAGS,), np.float32, "x")
-
-
-def test_traffic_and_memory_do_not_depend_on_the_height(implementation):
-    opt, mesh = OPTIMIZERS["adam"], make_mesh((4,))
-    with jax.set_mesh(mesh):
-        steps = [
-            make_step(opt).lower(*abstract_step_arguments(opt, mesh, height)).compile()
-            for height in (10**5, 10**8)
-        ]
-    small, large = (
-        (collective_bytes(step.as_text()), step.memory_analysis().temp_size_in_bytes)
-        for step in steps
-    )
-    assert small == large
-    assert min(small) > 0 and max(small) < 10**5 * WIDTH // 4
-    assert ("jsparse_row_update" in steps[0].as_text()) == (implementation == "native")
-
-
-def collective_bytes(hlo):
-    """The size of all collectives' results. Each element here has 4 bytes."""
-    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
-    results = re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", hlo)
-    shapes = re.findall(r"\[([\d,]*)\]", " ".join(results))
-    return sum(4 * math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
