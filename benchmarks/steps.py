@@ -19,6 +19,8 @@ import jsparse
 
 LEARNING_RATE = 0.01
 ADAGRAD_EPS = 0.1  # Large enough that a first step depends on the gradient's size.
+# PyTorch adds eps before it corrects the bias, so at the first step this equals its ADAGRAD_EPS.
+ADAM_EPS = ADAGRAD_EPS / (1 - 0.999) ** 0.5
 
 
 class Problem(NamedTuple):
@@ -71,19 +73,36 @@ def with_jsparse(problem: Problem, optimizer: Any, implementation: Any = None) -
     return _in_jax(problem, step, optimizer.init, jsparse.SparseTensor.from_padded)
 
 
-def plain_adagrad_step(table: Any, accumulator: Any, ids: Any, targets: Any) -> Any:
-    """Sparse Adagrad as one writes it by hand, with `segment_sum` and `.at`."""
+def _plain_gradient(table: Any, ids: Any, targets: Any) -> Any:
+    """The loss, the distinct rows and their summed gradients, as one writes them by hand."""
     loss, cotangent = jax.value_and_grad(half_squared_error)(table[ids].sum(axis=1), targets)
     rows, inverse = jnp.unique(
         ids.ravel(), return_inverse=True, size=ids.size, fill_value=len(table)
     )
     sums = jax.ops.segment_sum(jnp.repeat(cotangent, ids.shape[1], axis=0), inverse, ids.size)
+    return loss, rows, sums
+
+
+def plain_adagrad_step(table: Any, accumulator: Any, ids: Any, targets: Any) -> Any:
+    loss, rows, sums = _plain_gradient(table, ids, targets)
     accumulator = accumulator.at[rows].add(sums * sums, indices_are_sorted=True)
     change = -LEARNING_RATE * sums / (jnp.sqrt(accumulator[rows]) + ADAGRAD_EPS)
     return table.at[rows].add(change, indices_are_sorted=True), accumulator, loss
 
 
-def with_plain_xla(problem: Problem) -> Trainer:
+def _plain_adam_step(table: Any, state: Any, ids: Any, targets: Any) -> Any:
+    loss, rows, sums = _plain_gradient(table, ids, targets)
+    touched = state._replace(mu=state.mu[rows], nu=state.nu[rows])
+    direction, new = optax.scale_by_adam(eps=ADAM_EPS).update(sums, touched)
+    mu = state.mu.at[rows].set(new.mu, indices_are_sorted=True)
+    nu = state.nu.at[rows].set(new.nu, indices_are_sorted=True)
+    table = table.at[rows].add(-LEARNING_RATE * direction, indices_are_sorted=True)
+    return table, new._replace(mu=mu, nu=nu), loss
+
+
+def with_plain_xla(problem: Problem, rule: str = "adagrad") -> Trainer:
+    if rule == "adam":
+        return _in_jax(problem, _plain_adam_step, optax.scale_by_adam().init)
     return _in_jax(problem, plain_adagrad_step, jnp.zeros_like)
 
 
@@ -102,18 +121,26 @@ def with_dense_gradient(problem: Problem, optimizer: Any) -> Trainer:
     return _in_jax(problem, step, optimizer.init)
 
 
-def _flat_batches(problem: Problem) -> tuple[Any, torch.Tensor, torch.Tensor]:
+def to_torch(array: np.ndarray, device: str = "cpu") -> torch.Tensor:
+    """A copy. PyTorch does not read NumPy's bfloat16."""
+    if array.dtype == jnp.bfloat16:
+        return to_torch(array.view(np.int16), device).view(torch.bfloat16)
+    return torch.tensor(array, device=device)
+
+
+def _flat_batches(problem: Problem, device: str = "cpu") -> tuple[Any, torch.Tensor, torch.Tensor]:
     """The batches, the offsets of their bags, and the targets."""
     bags, length = problem.batches[0].shape
-    batches = itertools.cycle([torch.from_numpy(ids.ravel()) for ids in problem.batches])
-    offsets = torch.arange(bags + 1, dtype=torch.int32) * length
-    return batches, offsets, torch.from_numpy(problem.targets)
+    batches = itertools.cycle([to_torch(ids.ravel(), device) for ids in problem.batches])
+    offsets = torch.arange(bags + 1, dtype=torch.int32, device=device) * length
+    return batches, offsets, to_torch(problem.targets, device)
 
 
-def with_pytorch(problem: Problem, make_optimizer: Callable[..., Any]) -> Trainer:
-    batches, offsets, targets = _flat_batches(problem)
+def with_pytorch(problem: Problem, make_optimizer: Any, device: str = "cpu") -> Trainer:
+    batches, offsets, targets = _flat_batches(problem, device)
+    table = to_torch(problem.table, device)
     bag = torch.nn.EmbeddingBag.from_pretrained(
-        torch.tensor(problem.table), freeze=False, mode="sum", sparse=True, include_last_offset=True
+        table, freeze=False, mode="sum", sparse=True, include_last_offset=True
     )
     optimizer = make_optimizer(bag.parameters(), lr=LEARNING_RATE)
     torch.sparse.check_sparse_tensor_invariants.disable()

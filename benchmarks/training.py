@@ -65,8 +65,7 @@ def adagrad_row(work: str, width: int, uniform: bool = False, with_jax: bool = F
 
 def adam_row(work: str) -> Row:
     problem = make_problem(64)
-    # PyTorch adds eps before it corrects the bias, so at the first step these two are equal.
-    ours = jsparse.train.adam(LEARNING_RATE, eps=ADAGRAD_EPS / np.sqrt(1 - 0.999))
+    ours = jsparse.train.adam(LEARNING_RATE, eps=steps.ADAM_EPS)
     theirs = functools.partial(torch.optim.SparseAdam, eps=ADAGRAD_EPS)
     trainers = {
         "jsparse": steps.with_jsparse(problem, ours),

@@ -248,7 +248,7 @@ def test_row_update(rng, rule, width, dtype, index, lengths):
 
 
 @pytest.mark.parametrize("width", [3, 136])
-def test_stochastic_rounding_has_the_noise_of_the_xla_version(rng, width):
+def test_stochastic_rounding_has_the_same_noise_everywhere(rng, width):
     table = whole_numbers(rng, (30, width), BF16)
     terms = RowTerms(rng.permutation(30)[:20].astype(I32), rng.random((20, width), F32))
 
