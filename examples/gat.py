@@ -1,0 +1,54 @@
+"""Classifies Cora's papers with a graph attention network (Veličković et al., 2018)."""
+
+import cora
+import jax
+import jax.numpy as jnp
+import optax
+
+import jsparse
+
+HEADS, HIDDEN, DROPOUT, EPOCHS = 8, 8, 0.6, 200
+OPTIMIZER = optax.chain(optax.add_decayed_weights(5e-4), optax.adam(0.005))
+
+
+def init(key, words, classes):
+    def layer(key, inputs, heads, outputs):
+        glorot, keys = jax.nn.initializers.glorot_uniform(), jax.random.split(key, 3)
+        return {
+            "weights": glorot(keys[0], (inputs, heads * outputs)),
+            "as_target": glorot(keys[1], (heads, outputs)),
+            "as_source": glorot(keys[2], (heads, outputs)),
+            "bias": jnp.zeros(heads * outputs),
+        }
+
+    first, second = jax.random.split(key)
+    return [layer(first, words, HEADS, HIDDEN), layer(second, HEADS * HIDDEN, 1, classes)]
+
+
+def attend(layer, x, edges, key):
+    """In each head, a paper takes a mean of its neighbours, with weights that it learns."""
+    input_key, attention_key, value_key = cora.split(key, 3)
+    values = cora.dropout(input_key, x, DROPOUT) @ layer["weights"]
+    values = values.reshape(-1, *layer["as_target"].shape)  # [papers, heads, outputs]
+    targets, sources = edges.indices.T
+    as_target, as_source = ((values * layer[k]).sum(axis=2) for k in ("as_target", "as_source"))
+    scores = jax.nn.leaky_relu(as_target[targets] + as_source[sources], 0.2)
+    attention = jsparse.segment_softmax(scores, targets, len(values))  # [edges, heads]
+    heads = jax.vmap(lambda weights, x: edges.with_values(weights) @ x, in_axes=1, out_axes=1)(
+        cora.dropout(attention_key, attention, DROPOUT), cora.dropout(value_key, values, DROPOUT)
+    )
+    return heads.reshape(len(heads), -1) + layer["bias"]
+
+
+def predict(params, graph, key):
+    first_key, second_key = cora.split(key, 2)
+    hidden = jax.nn.elu(attend(params[0], graph.features, graph.edges, first_key))
+    return attend(params[1], hidden, graph.edges, second_key)
+
+
+def main(argv=None):
+    cora.run("gat", __doc__, init, predict, OPTIMIZER, EPOCHS, argv)
+
+
+if __name__ == "__main__":
+    main()
