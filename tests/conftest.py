@@ -1,3 +1,4 @@
+import math
 import zlib
 
 import jax
@@ -16,6 +17,19 @@ def _no_implicit_promotion(request):
         return
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _skip_meshes_too_large(monkeypatch):
+    """The CPU is split into eight devices, but a machine's GPUs may be fewer."""
+    make_mesh = jax.make_mesh
+
+    def make_or_skip(shape, *args, **kwargs):
+        if jax.default_backend() != "cpu" and math.prod(shape) > jax.device_count():
+            pytest.skip(f"needs {math.prod(shape)} devices")
+        return make_mesh(shape, *args, **kwargs)
+
+    monkeypatch.setattr(jax, "make_mesh", make_or_skip)
 
 
 @pytest.fixture(params=["xla", "native"])
