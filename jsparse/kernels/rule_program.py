@@ -21,7 +21,7 @@ _MOST_ARRAYS, _MOST_INSTRUCTIONS, _MOST_REGISTERS = 8, 128, 48
 Op = enum.IntEnum(
     "Op",
     "ADD SUBTRACT MULTIPLY DIVIDE MINIMUM MAXIMUM POWER LESS LESS_EQUAL EQUAL NOT_EQUAL NEGATE ABS "
-    "SIGN SQRT EXP LOG SELECT ROW_SUM",
+    "SIGN SQRT EXP EXPM1 LOG SELECT ROW_SUM",
     start=0,
 )
 
@@ -44,6 +44,7 @@ _OPS = {
     "sign": Op.SIGN,
     "sqrt": Op.SQRT,
     "exp": Op.EXP,
+    "expm1": Op.EXPM1,
     "log": Op.LOG,
 }
 _MIRRORED = {"gt": Op.LESS, "ge": Op.LESS_EQUAL}

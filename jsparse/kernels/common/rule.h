@@ -29,6 +29,7 @@ enum class Op : uint8_t {
   kSign,
   kSqrt,
   kExp,
+  kExpm1,
   kLog,
   kSelect,
   kRowSum,  // Not element-wise: every element gets the sum over its row.
@@ -58,6 +59,7 @@ JSPARSE_INLINE T Evaluate(T a, T b, T c) {
   if constexpr (kOp == Op::kSign) return a > 0 ? T{1} : a < 0 ? T{-1} : a;
   if constexpr (kOp == Op::kSqrt) return std::sqrt(a);
   if constexpr (kOp == Op::kExp) return std::exp(a);
+  if constexpr (kOp == Op::kExpm1) return std::expm1(a);
   if constexpr (kOp == Op::kLog) return std::log(a);
   if constexpr (kOp == Op::kSelect) return a != 0 ? c : b;
 }
@@ -85,6 +87,7 @@ JSPARSE_INLINE void DispatchOp(Op op, Run&& run) {
     JSPARSE_CASE(kSign);
     JSPARSE_CASE(kSqrt);
     JSPARSE_CASE(kExp);
+    JSPARSE_CASE(kExpm1);
     JSPARSE_CASE(kLog);
     JSPARSE_CASE(kSelect);
     case Op::kRowSum:
