@@ -227,8 +227,11 @@ class IndexedSlices:
 
     @classmethod
     def tree_unflatten(cls, shape: tuple[int, ...], children: Sequence[Any]) -> Self:
+        sealed, *rest = children
+        if _is_restored_key(sealed):
+            sealed = _as_sealed(jax.random.key_data(sealed))
         slices = object.__new__(cls)
-        vars(slices).update(dense_shape=shape, _leaves=tuple(children))
+        vars(slices).update(dense_shape=shape, _leaves=(sealed, *rest))
         return slices
 
 
@@ -259,7 +262,9 @@ def _refuse(*args: Any) -> NoReturn:
     raise TypeError("These are the ids of IndexedSlices, not a random key.")
 
 
-# Key dtypes are the only opaque ones that JAX offers. One for each width of id, in 32-bit words.
+# Key dtypes are the only opaque ones that JAX offers. These hold an int32 or an int64 twice, which
+# gives them the size of one of JAX's own keys. They bear its name too, because Orbax stores the
+# name and can restore no other. Error messages show the tag.
 _SEALS = {
     words: define_prng_impl(
         key_shape=(words,),
@@ -267,11 +272,23 @@ _SEALS = {
         split=_refuse,
         random_bits=_refuse,
         fold_in=_refuse,
-        name=f"jsparse_ids_{32 * words}",
-        tag="IndexedSlices ids" + ", 64-bit" * (words - 1),
+        name=name,
+        tag=tag,
     )
-    for words in (1, 2)
+    for words, name, tag in [
+        (2, "threefry2x32", "IndexedSlices ids"),
+        (4, "rbg", "IndexedSlices ids, 64-bit"),
+    ]
 }
+
+
+def _as_sealed(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl=_SEALS[words.shape[-1]])
+
+
+def _is_restored_key(leaf: Any) -> bool:
+    is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return is_key and "IndexedSlices" not in leaf.dtype.name
 
 
 @jax.jit
@@ -279,12 +296,12 @@ def _seal(ids: Array) -> Array:
     # Offset, so that a tree of zeros is all padding.
     words = lax.bitcast_convert_type(ids - PADDING, np.uint32)
     words = words[..., None] if words.ndim == ids.ndim else words
-    return jax.random.wrap_key_data(words, impl=_SEALS[words.shape[-1]])
+    return _as_sealed(jnp.concatenate([words, words], axis=-1))
 
 
 @jax.jit
 def _unseal(sealed: Array) -> Array:
     words = jax.random.key_data(sealed)
-    if words.shape[-1] == 1:
+    if words.shape[-1] == 2:
         return lax.bitcast_convert_type(words[..., 0], np.int32) + PADDING
-    return lax.bitcast_convert_type(words, np.int64) + PADDING
+    return lax.bitcast_convert_type(words[..., :2], np.int64) + PADDING
