@@ -70,8 +70,10 @@ def update_all_rows(
     ids = jnp.arange(len(gradient), dtype=np.uint32) if ids is None else ids
     seen = [(clock.step - x if x.dtype == np.int32 else x).astype(dtype) for x in rows]
     results = jax.vmap(function)(gradient.astype(dtype), *seen)
+    # A no-op, without which XLA cannot order the last steps' read and write, and copies them.
+    step = jnp.where(jnp.isnan(results[0].sum()) & (clock.step < 0), 0, clock.step)
     return [
-        jnp.full_like(old, clock.step)
+        jnp.full_like(old, step)
         if old.dtype == np.int32
         else round_rows(new, old.dtype, ids, clock.seed)
         for old, new in zip(rows, results, strict=True)
