@@ -1,6 +1,8 @@
 """Optimisers that update only the rows that a gradient touches."""
 
+from jsparse.train.accumulation import Accumulator, AccumulatorState
 from jsparse.train.collection import FeatureConfig, TableCollection, TableConfig
+from jsparse.train.combined import Combined, CombinedState
 from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.row_rule import Slot, Step
 from jsparse.train.rules import (
@@ -20,8 +22,13 @@ from jsparse.train.rules import (
 )
 from jsparse.train.sharding import all_reduce_gradients, init_table, interleave
 from jsparse.train.stacks import Tables, stack_tables, unstack_tables
+from jsparse.train.transforms import apply_updates, clip_by_global_norm, global_norm
 
 __all__ = [
+    "Accumulator",
+    "AccumulatorState",
+    "Combined",
+    "CombinedState",
     "FeatureConfig",
     "Optimizer",
     "Slot",
@@ -37,7 +44,10 @@ __all__ = [
     "adamw",
     "all_reduce_gradients",
     "amsgrad",
+    "apply_updates",
+    "clip_by_global_norm",
     "ftrl",
+    "global_norm",
     "init_table",
     "interleave",
     "keras_momentum",

@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jsparse.autodiff.fence import after_all_reads
 from jsparse.indexing import accumulator_dtype
 from jsparse.kernels import gather
+from jsparse.kernels.mesh import explicit_mesh
 from jsparse.kernels.row_update import Clock, RowFunction, update_all_rows, update_rows
 from jsparse.ops.dense import to_dense
 from jsparse.ops.ordering import coalesce
@@ -35,26 +36,26 @@ def densified(grad: Any) -> Array:
 
 def filled(param: Array, value: Any, dtype: Any, per_row: bool) -> Array:
     """A constant that is sharded like `param`, or like its rows."""
-    like = param.real.astype(dtype)
-    like = like.sum(range(1, like.ndim), dtype) if per_row else like
-    # On an automatic mesh only a dependence on `param` passes its sharding on. XLA drops it after.
-    return lax.select(np.True_, jnp.full_like(like, value), like)
+    # Under `jit` on an automatic mesh, only a dependence on `param` passes its sharding on.
+    never = param.real < -np.inf
+    never = never.any(range(1, never.ndim)) if per_row else never
+    return jnp.where(never, jnp.zeros((), dtype), jnp.asarray(value, dtype))
 
 
-def check_gradient(grad: Any, param: Array, name: str, path: str) -> None:
+def check_gradient(grad: Any, param: Any, name: str, param_name: str) -> None:
     if not isinstance(grad, Array | IndexedSlices) or grad.shape != param.shape:
         raise ValueError(
-            f"`{name}{path}` is a {type(grad).__name__} of shape {getattr(grad, 'shape', '?')}, "
-            f"but must be an array or IndexedSlices like `params{path}`, of shape {param.shape}."
+            f"`{name}` is a {type(grad).__name__} of shape {getattr(grad, 'shape', '?')}, "
+            f"but must be an array or IndexedSlices like `{param_name}`, of shape {param.shape}."
         )
     if isinstance(grad, IndexedSlices) and (ids := grad.indices).ndim != 1:
         raise ValueError(
-            f"`{name}{path}` holds a batch of gradients, with ids of shape {ids.shape}, but must "
+            f"`{name}` holds a batch of gradients, with ids of shape {ids.shape}, but must "
             "be one gradient. Take the gradient of the batch's total loss, or map the step too."
         )
     if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in (grad, param)):
         raise TypeError(
-            f"`params{path}` has dtype {param.dtype} and `{name}{path}` has {grad.dtype}, but "
+            f"`{param_name}` has dtype {param.dtype} and `{name}` has {grad.dtype}, but "
             "both must be real. Store real and imaginary parts in an axis of length 2."
         )
 
@@ -123,5 +124,8 @@ def _no_change(param: Array) -> Any:
 
 def _set_rows(slot: Array, ids: Array, rows: Array, clock: Clock) -> Array:
     if slot.dtype == np.int32:
-        return slot.at[ids].set(rows, mode="drop", wrap_negative_indices=False)
+        sharding = jax.typeof(slot).sharding if explicit_mesh(slot) else None
+        return slot.at[ids].set(
+            rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding
+        )
     return update_rows(lambda new, old: [new], [slot], RowTerms(ids, rows), clock)[0]

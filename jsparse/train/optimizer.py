@@ -214,7 +214,7 @@ class Optimizer:
         return first, State(count, dict(zip(names, slots, strict=True)))
 
     def _check_leaf(self, path: str, param: Array, grad: Any, own: list[Any]) -> None:
-        leaves.check_gradient(grad, param, "grads", path)
+        leaves.check_gradient(grad, param, f"grads{path}", f"params{path}")
         expected = jax.eval_shape(self._fresh_slots, param)
         for name, slot in zip(self._slot_names, own, strict=True):
             if (found := _describe(slot)) != (wanted := _describe(expected[name])):

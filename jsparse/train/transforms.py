@@ -1,0 +1,98 @@
+"""The counterparts of optax's helpers, for pytrees that hold `IndexedSlices`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jsparse.kernels.row_update import Clock
+from jsparse.ops.ordering import coalesce
+from jsparse.slices import is_slices
+from jsparse.train import leaves
+
+
+@jax.jit
+def apply_updates(params: Any, updates: Any) -> Any:
+    """Adds updates to parameters, like `optax.apply_updates`, but on the fused row update.
+
+    Sums are taken in float32 or wider, and each parameter keeps its dtype.
+
+    Args:
+        params: A pytree of arrays. Integer leaves stay as they are.
+        updates: For each leaf an array, an `IndexedSlices`, or None for no change.
+
+    Example:
+        >>> opt, table = jsparse.train.sgd(0.5), jnp.ones(3)
+        >>> grads = jsparse.IndexedSlices([1.0], [2], (3,))
+        >>> updates, state = opt.update(grads, opt.init(table), table)
+        >>> print(jsparse.train.apply_updates(table, updates))
+        [1.  1.  0.5]
+    """
+
+    def add(path: Any, param: Array, change: Any) -> Array:
+        if change is None or not leaves.is_trained(param):
+            return param
+        name = jax.tree_util.keystr(path)
+        leaves.check_gradient(change, param, f"updates{name}", f"params{name}")
+        clock = Clock(jnp.zeros((), np.int32), None)
+        return leaves.apply(lambda total, row: [row + total], [param], change, clock)[0]
+
+    return jax.tree.map_with_path(add, params, updates)
+
+
+@jax.jit
+def global_norm(updates: Any) -> Array:
+    """The Euclidean norm of a whole pytree. Duplicate ids are summed first, and padding is skipped.
+
+    Args:
+        updates: A pytree of arrays and `IndexedSlices`. Integer leaves do not count, and narrow
+            floats count as float32.
+
+    Example:
+        >>> grads = {"table": jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,)), "w": jnp.array(4.0)}
+        >>> print(jsparse.train.global_norm(grads))
+        5.0
+    """
+    parts = [leaves.widened(x) for x in jax.tree.leaves(updates, is_slices) if leaves.is_trained(x)]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.asarray(
+            optax.tree.norm([coalesce(x).values if is_slices(x) else x for x in parts])
+        )
+
+
+def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm` on `global_norm`. Sparse gradients stay sparse.
+
+    It can stand in an `optax.chain`. It has no state, so before an optimiser's faster `apply`,
+    call `update(grads, None)`.
+
+    Args:
+        max_norm: Gradients with a larger norm are scaled down to this one.
+
+    Example:
+        >>> grads = jsparse.IndexedSlices([1.0, 3.0], [1, 1], (3,))
+        >>> grads, _ = jsparse.train.clip_by_global_norm(2.0).update(grads, None)
+        >>> print(jsparse.to_dense(grads))
+        [0. 2. 0.]
+    """
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        norm = global_norm(updates)
+        limit = jnp.asarray(max_norm, norm.dtype)
+        is_within = norm <= limit
+        factor = jnp.where(is_within, 1, limit / jnp.where(is_within, 1, norm))
+
+        def scaled(x: Any) -> Any:
+            if is_slices(x):
+                return x._map_values(scaled)
+            if not leaves.is_trained(x):
+                return x
+            wide = leaves.widened(x)
+            return (wide * factor.astype(wide.dtype)).astype(jnp.result_type(x))
+
+        return jax.tree.map(scaled, updates, is_leaf=is_slices), state
+
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)

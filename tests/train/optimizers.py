@@ -1,0 +1,58 @@
+"""Every optimiser, and a small model to train with them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jsparse
+
+from helpers import random_values
+
+NAMES = [
+    name
+    for name in jsparse.train.__all__
+    if getattr(jsparse.train, name).__module__ == "jsparse.train.rules"
+]
+ALL_OPTIONS = {
+    "weight_decay": 0.1,
+    "catch_up_decay": True,
+    "gradient_bounds": (-1.0, 1.5),
+    "weight_bounds": (-2.0, 0.9),
+    "stochastic_rounding": True,
+}
+
+
+def make(name, learning_rate=0.1, **settings):
+    return getattr(jsparse.train, name)(learning_rate, **settings)
+
+
+def messy_slices(rng, shape, dtype=np.float32):
+    """Touches three rows, one of them three times, and has padding that holds NaN."""
+    a, b, c = rng.choice(shape[0], 3, replace=False)
+    ids = np.array([b, -1, a, b, shape[0], c, b, -5], np.int32)
+    values = random_values(rng, (len(ids), *shape[1:]), dtype)
+    values[[1, 4, 7]] = np.nan
+    return jsparse.IndexedSlices(values, jnp.asarray(ids), shape)
+
+
+def touched(slices):
+    return np.isin(np.arange(slices.shape[0]), slices.indices)
+
+
+def run(optimizer, params, gradients):
+    state = optimizer.init(params)
+    for grads in gradients:
+        params, state = optimizer.apply(grads, state, params)
+    return params, state
+
+
+def loss_fn(params, ids):
+    bags = jsparse.SparseTensor.from_padded(ids)
+    pooled = jsparse.embedding_lookup_sparse(params["table"], bags, combiner="mean")
+    return ((pooled.astype(np.float32) @ params["w"] - 1) ** 2).mean()
+
+
+def model_and_batches(rng, batches=4):
+    params = {"table": random_values(rng, (12, 3)), "w": random_values(rng, 3)}
+    ids = rng.integers(-1, 12, (batches, 2, 3), np.int32)
+    return jax.tree.map(jnp.asarray, (params, ids))
