@@ -29,10 +29,10 @@ enum class Op : uint8_t {
   kSign,
   kSqrt,
   kExp,
-  kExpm1,
   kLog,
   kSelect,
   kRowSum,  // Not element-wise: every element gets the sum over its row.
+  kExpm1,
 };
 
 struct Instruction {
