@@ -44,7 +44,9 @@ def read_npz(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
                 "wrote is read by jsparse.io.load."
             )
         matrix = scipy.sparse.load_npz(file)
-        if hasattr(matrix, "check_format"):  # SciPy otherwise trusts the offsets.
+        if hasattr(matrix, "indptr"):  # SciPy would follow bad offsets out of bounds.
+            if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
+                raise ValueError("its offsets, `indptr`, are out of order.")
             matrix.check_format(full_check=True)
         return SparseTensor.from_scipy(matrix)
 

@@ -5,10 +5,18 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jsparse.io.example_columns import Column, Place, decode_columns
-from jsparse.io.host import encoded, host_array, host_tensor, ragged_tensor, sorted_entries
+from jsparse.io.host import (
+    encoded,
+    exact_array,
+    host_tensor,
+    narrowed,
+    ragged_tensor,
+    sorted_entries,
+)
 from jsparse.io.messages import messages
 from jsparse.io.strings import hash_bucket
 from jsparse.tensor import SparseTensor, as_shape
@@ -105,7 +113,7 @@ def parse_records(
             lengths, values = columns[name]
             parsed[name] = ragged_tensor(lengths, _hashed(values, feature), name)
         else:
-            parsed[name] = host_array(
+            parsed[name] = narrowed(
                 _hashed(_dense(name, feature, columns[name], place), feature), name
             )
     return parsed
@@ -231,18 +239,17 @@ def serialize_example(example: Mapping[str, Any]) -> bytes:
 
 
 def _feature(name: str, value: Any) -> dict[str, Any]:
-    try:
-        array = np.asarray([] if value is None else value).ravel()
-        if array.size == 0:
-            return {}
-        if array.dtype.kind in "OSUT":
-            return {"bytes": {"values": encoded(np.asarray(value, object))}}
-        if array.dtype.kind in "biu":
-            return {"int64": {"values": np.array(array.tolist(), np.int64).tolist()}}
-        floats = array.astype(np.float32, casting="same_kind")
-        return {"float32": {"values": floats.view(np.uint32).tolist()}}
-    except (TypeError, ValueError, OverflowError) as error:
-        raise TypeError(
-            f"`example[{name!r}]` must hold only floats, only signed 64-bit integers or only "
-            f"strings: {error}"
-        ) from None
+    label = f"example[{name!r}]"
+    array = exact_array([] if value is None else value, label).ravel()
+    if array.size == 0:
+        return {}
+    if array.dtype == object:
+        return {"bytes": {"values": encoded(array)}}
+    if array.dtype.kind in "biu" and int(array.max()) < 2**63:
+        return {"int64": {"values": array.astype(np.int64).tolist()}}
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return {"float32": {"values": array.astype(np.float32).view(np.uint32).tolist()}}
+    raise TypeError(
+        f"`{label}` has dtype {array.dtype}, but a record holds only real floats, integers below "
+        "2^63 and strings."
+    )

@@ -14,34 +14,45 @@ from jsparse.tensor import SparseTensor, holds_strings, require_strings
 
 def host_array(data: Any, name: str) -> np.ndarray:
     """Numbers in the dtype that JAX would give them, but never truncated; strings as objects."""
+    return narrowed(exact_array(data, name), name)
+
+
+def exact_array(data: Any, name: str) -> np.ndarray:
+    """`np.asarray` of only numbers or only strings, without its lossy conversions."""
     require_concrete(name, data)
-    array = np.asarray(data)
+    try:
+        array = np.asarray(data)
+    except ValueError:
+        raise ValueError(
+            f"`{name}` holds lists of different lengths. Make a tensor with jsparse.io.from_arrow."
+        ) from None
     if array.dtype.kind in "OSUT":
         array = np.asarray(data, object)  # NumPy's own strings lose trailing zero bytes.
         require_strings(array, name)
-        return array
-    if array.dtype.kind == "f" and isinstance(data, list | tuple) and _are_integers(data):
+    # NumPy rounds a mixture of signed and unsigned 64-bit integers to floats.
+    is_inferred_float = isinstance(data, list | tuple) and array.dtype.kind == "f" and array.size
+    if is_inferred_float and all(isinstance(x, int | np.integer) for x in data):
         raise ValueError(
             f"`{name}` holds {max(data)}, which does not fit in int64. Hash large ids."
         )
+    return array
+
+
+def narrowed(array: np.ndarray, name: str) -> np.ndarray:
+    """The array in the dtype that JAX would give it. Raises if an integer does not fit."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind in "iu":
         require_fit(array, dtype, name)
     return array.astype(dtype, copy=False)
 
 
-def _are_integers(items: Sequence[Any]) -> bool:
-    """NumPy rounds a mixture of signed and unsigned 64-bit integers to floats."""
-    return len(items) > 0 and all(isinstance(x, int | np.integer) for x in items)
-
-
 def host_tensor(indices: np.ndarray, values: Any, shape: Sequence[int], name: str) -> SparseTensor:
     """A tensor of parts that are known to fit together."""
     if max(shape, default=0) > 2**31:
-        indices = host_array(indices.astype(np.int64), f"{name}.indices")
+        indices = narrowed(indices.astype(np.int64), f"{name}.indices")
     else:
         indices = indices.astype(np.int32, copy=False)
-    return SparseTensor._unchecked(indices, host_array(values, name), tuple(map(int, shape)))
+    return SparseTensor._unchecked(indices, narrowed(values, name), tuple(map(int, shape)))
 
 
 def ragged_tensor(lengths: np.ndarray, values: Any, name: str) -> SparseTensor:
@@ -54,7 +65,9 @@ def ragged_tensor(lengths: np.ndarray, values: Any, name: str) -> SparseTensor:
 
 def positions_in_runs(lengths: np.ndarray) -> np.ndarray:
     """0, 1, 2, ... along each of these runs."""
-    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+    positions = np.arange(lengths.sum())
+    positions -= np.repeat(lengths.cumsum() - lengths, lengths)
+    return positions
 
 
 def host_entries(tensor: SparseTensor, name: str) -> tuple[np.ndarray, np.ndarray]:

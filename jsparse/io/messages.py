@@ -16,15 +16,6 @@ _SCHEMA = {
     "BytesList": ["repeated bytes values 1"],
     "FloatList": ["repeated fixed32 values 1"],
     "Int64List": ["repeated int64 values 1"],
-    # Other readings of the same bytes. Protobuf merges the occurrences of a field that is not
-    # repeated, so these gather what many messages hold into single lists.
-    "MergedBatch": ["MergedExample examples 1"],
-    "MergedExample": ["MergedFeatures features 1"],
-    "MergedFeatures": ["MergedEntry entries 1"],
-    "MergedEntry": ["repeated bytes keys 1", "repeated bytes values 2"],
-    "MergedFeature": ["BytesList bytes 1", "FloatList float32 2", "Int64List int64 3"],
-    "CountedBatch": ["CountedExample examples 1"],
-    "CountedExample": ["BytesList entries 1"],
     # TensorProto.
     "Tensor": [
         "int32 dtype 1",

@@ -96,7 +96,7 @@ def _stacked_bags(column: tuple[Any, ...], name: str) -> Entries:
     if not all(isinstance(bag, list | tuple) or np.ndim(bag) == 1 for bag in bags):
         raise TypeError(f"`{name}` must be a list or a vector in every example.")
     if vectors := [bag for bag in bags if hasattr(bag, "dtype")]:
-        values = np.concatenate([bag for bag in bags if len(bag)] or vectors)
+        values = host_array(np.concatenate([bag for bag in bags if len(bag)] or vectors), name)
     else:
         items = list(itertools.chain.from_iterable(bags))
         values = host_array(items or np.zeros(0, np.int32), name)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -130,6 +130,8 @@ def flatten_items(input: Any) -> tuple[Any, tuple[int, ...]]:
 def as_arrow(column: Any, name: str) -> Any:
     """One Arrow array, with NaN in pandas and lists as null."""
     pa = require("pyarrow")
+    if isinstance(column, str | bytes | Mapping) or len(getattr(column, "shape", ())) > 1:
+        raise TypeError(f"`{name}` must be one column, but is a {type(column).__name__}.")
     try:
         if not isinstance(column, pa.Array | pa.ChunkedArray):
             column = _converted_to_arrow(pa, column)

@@ -39,6 +39,8 @@ _PARTS = {"scomplex_val": np.float32, "dcomplex_val": np.float64, "half_val": np
 def serialize_sparse(sp_input: SparseTensor) -> np.ndarray:
     """Three byte strings, as `tf.io.serialize_sparse` gives. Entries are sorted, without padding.
 
+    Duplicates stay, and many of TensorFlow's ops refuse them; `coalesce` sums them.
+
     Example:
         >>> strings = jsparse.io.serialize_sparse(jsparse.SparseTensor([[2]], [5.0], (3,)))
         >>> jsparse.io.deserialize_many_sparse([strings], jnp.float32)

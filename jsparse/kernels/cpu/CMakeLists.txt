@@ -7,6 +7,7 @@ endif()
 
 add_library(jsparse_cpu MODULE
   compress.cc
+  example_lists.cc
   group.cc
   hash_strings.cc
   isa.cc

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from jsparse import io
+
+
+def test_lookup_of_a_tensor():
+    vocabulary = io.Vocabulary(["red", "a\0"], num_oov_buckets=1000)
+    ids = vocabulary.lookup(io.string_split(["a\0 a", "", "red é a"]))
+    assert ids.shape == (3, 3) and len(vocabulary) == 1002
+    assert ids.values.tolist() == [1, 2 + 939, 0, 2 + 25, 2 + 939]
+
+
+def test_without_buckets_an_unknown_token_is_padding():
+    vocabulary = io.Vocabulary([2**40, 7], num_oov_buckets=0)
+    assert vocabulary.lookup(np.array([[7, 8], [2**40, 7]])).tolist() == [[1, -1], [0, 1]]
+    assert vocabulary.lookup([]).shape == (0,)
+    assert io.Vocabulary([], 0).lookup(["a", None]).tolist() == [-1, -1]
+
+
+def test_counting_leaves_out_padding_and_rare_tokens():
+    words = io.pad_batch(io.string_split(["c b d", "b c a c"]), capacity=32).data
+    assert io.Vocabulary.from_data(words).tokens == (b"c", b"b", b"a", b"d")
+    assert io.Vocabulary.from_data(words, min_count=2).tokens == (b"c", b"b")
+    assert io.Vocabulary.from_data([None]).tokens == ()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"), [(["a", b"a"], "twice"), (["a", None], "missing"), ("ab", "a list")]
+)
+def test_bad_tokens(tokens, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        io.Vocabulary(tokens)
+
+
+def test_version_1_loads_and_is_what_is_saved(fixtures, tmp_path):
+    vocabulary = io.Vocabulary.load(fixtures / "vocabulary_v1.json")
+    assert vocabulary.lookup(["é", b"\xff", "red", "blue"]).tolist() == [1, 2, 0, 3]
+    vocabulary.save(tmp_path / "again")
+    again = io.Vocabulary.load(tmp_path / "again")
+    assert (again.tokens, again.num_oov_buckets) == ((b"red", "é".encode(), b"\xff"), 5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "version 2.*Upgrade"),
+        ("]\n}", "", "line 10"),
+        ('"red"', "7", "list of strings"),
+        ("jsparse.io", "other", "not a saved"),
+    ],
+)
+def test_a_damaged_file_is_named(old, new, message, fixtures, tmp_path):
+    (tmp_path / "v").write_text((fixtures / "vocabulary_v1.json").read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"v: .*{message}"):
+        io.Vocabulary.load(tmp_path / "v")
