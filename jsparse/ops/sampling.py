@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jsparse.indexing import PADDING, in_range, is_concrete, take_rows
 from jsparse.kernels import group
+from jsparse.kernels.mesh import whole
 from jsparse.ops import unigrams as tree
 from jsparse.ops.capacity import true_positions
 from jsparse.ops.checks import as_ids, as_size
@@ -219,7 +220,7 @@ def _sample_unigrams(
         return tree.draw(unigrams, key, count).astype(classes.dtype)
 
     probabilities = functools.partial(tree.probabilities, unigrams)
-    return _sample(draw, probabilities, key, classes, size, unique, unigrams.num_classes)
+    return _sample(draw, probabilities, key, whole(classes), size, unique, unigrams.num_classes)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -229,7 +230,7 @@ def _sample_and_count(
     drawn = _sample_unigrams(key, classes, size, unique, unigrams)
     # Never true, but it orders the reads before the update; XLA would otherwise copy the counts.
     never = drawn.true_expected_count.sum() + drawn.sampled_expected_count.sum() < 0
-    return drawn, tree.with_counted(unigrams, jnp.where(never, PADDING, classes.ravel()))
+    return drawn, tree.with_counted(unigrams, jnp.where(never, PADDING, whole(classes).ravel()))
 
 
 def _sample(

@@ -222,6 +222,7 @@ def _stack_of(stack: Stack, model: Any, *leaves: Any) -> Any:
 def _placed(stack: Stack, name: str, table: Any, model: Any) -> Any:
     """A table as `_write` takes it."""
     size, height = stack.size(name), stack.unstacked_height(name)
+    table = table if isinstance(table, Array) else np.asarray(table)
     if table.ndim != model.ndim or table.shape[1:] != model.shape[1:] or len(table) < size:
         raise ValueError(
             f"Table {name!r} has shape {table.shape}, but needs {(size, *model.shape[1:])}. "

@@ -91,6 +91,21 @@ def test_sampling_every_class_gives_the_full_softmax(arrays):
     assert_close(loss(labels), np.r_[expected, 0])
 
 
+def test_sharded_classes_and_batch(arrays):
+    def loss(weights, biases, inputs, labels):
+        drawn, _ = jsparse.learned_unigram_candidate_sampler(
+            labels, 2, 5, False, CLASSES, unigrams=np.ones(CLASSES), key=jax.random.key(0)
+        )
+        return jsparse.sampled_softmax_loss(
+            weights, biases, labels, inputs, 5, CLASSES, 2, drawn
+        ).sum()
+
+    both = jax.jit(jsparse.value_and_grad(loss, (0, 1), require_sparse=True))
+    expected = both(*arrays, LABELS)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        assert_close(both(*jax.device_put((*arrays, LABELS), jax.P("x"))), expected)
+
+
 def training_step(name, classes):
     """The step, with the types of its arguments."""
     opt = jsparse.train.adagrad(0.1)
