@@ -1,5 +1,6 @@
 """`SparseTensor`: coordinates and values, with a static shape and capacity."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Sequence
@@ -65,7 +66,9 @@ class SparseTensor:
             indices = np.asarray(indices)
             if indices.size == 0 and indices.dtype.kind == "f":  # From empty lists.
                 indices = np.zeros((len(indices), len(shape)), np.int32)
-        checked = as_indices(indices, "indices")
+        # A pattern from the host stays concrete under `jit`, where a factorisation can read it.
+        with jax.ensure_compile_time_eval() if on_host else contextlib.nullcontext():
+            checked = as_indices(indices, "indices")
         if checked.ndim != 2 or checked.shape[1] != len(shape):
             raise ValueError(
                 f"`indices` has shape {checked.shape}, but dense_shape {shape} needs "

@@ -92,3 +92,10 @@ def test_too_large_coordinate_in_a_jax_array_is_padding():
 def test_lists_that_do_not_fit():
     with pytest.raises(ValueError, match="capacity=3 or more"):
         SparseTensor.from_lists([[1, 2], [3]], capacity=2)
+
+
+def test_a_pattern_from_the_host_stays_concrete_under_jit():
+    def first_row(values):
+        return values * int(jsparse.SparseTensor([[2, 0]], values, (3, 1)).indices.tolist()[0][0])
+
+    assert jax.jit(first_row)(np.ones(1, np.float32)).tolist() == [2]
