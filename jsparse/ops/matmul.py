@@ -84,7 +84,7 @@ def matrix_transpose(x: Any, conjugate: bool = False) -> Any:
     return jnp.transpose(x.conj() if conjugate else x, axes)
 
 
-def _product_dtype(*operands: Any) -> np.dtype:
+def product_dtype(*operands: Any) -> np.dtype:
     dtype = jnp.result_type(*operands)
     return np.dtype(np.int32) if dtype == bool else dtype
 
@@ -105,7 +105,7 @@ def _matmul(a: Any, b: Any, adjoint_a: bool, adjoint_b: bool) -> Array:
 
 
 def _sparse_times_dense(a: SparseTensor, b: Array) -> Array:
-    dtype = _product_dtype(a.values, b)
+    dtype = product_dtype(a.values, b)
     b = _summable_as(b, dtype)
     if a.ndim == 2 and b.ndim <= 2:
         return spmm(a.values, b, pattern_of(a), a.shape[0], dtype)
@@ -194,7 +194,7 @@ def sampled_matmul(
 def _sample(
     a: Array, b: Array, pattern: SparseTensor, transpose_a: bool, transpose_b: bool
 ) -> Array:
-    dtype = _product_dtype(a, b)
+    dtype = product_dtype(a, b)
     a = _summable_as(a.mT if transpose_a else a, dtype)
     b = _summable_as(b if transpose_b else b.mT, dtype)
     rows = _broadcast_rows(pattern.indices, pattern.ndim - 2, a.shape[:-1])

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from jsparse.ops.checks import as_dense
 from jsparse.ops.elementwise import add, astype, divide, map_values, multiply
+from jsparse.ops.linalg import sparse_sparse_matmul
 from jsparse.ops.matmul import sparse_dense_matmul
 from jsparse.ops.ordering import transpose
 from jsparse.ops.slicing import get_item
@@ -13,6 +14,8 @@ from jsparse.tensor import SparseTensor
 
 
 def _matmul(a: Any, b: Any) -> Any:
+    if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
+        return sparse_sparse_matmul(a, b)
     return sparse_dense_matmul(a, b)
 
 

@@ -32,4 +32,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_loops(kAvx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
 endif()
 
+add_subdirectory(linalg)
+
 install(TARGETS jsparse_cpu LIBRARY DESTINATION jsparse/kernels)

@@ -1,3 +1,26 @@
 """Sparse linear algebra."""
 
-__all__: list[str] = []
+from jsparse.ops.linalg.adjacency import normalize_adjacency
+from jsparse.ops.linalg.analysis import CholeskyAnalysis, amd_ordering, analyze_cholesky
+from jsparse.ops.linalg.bands import diagonal, diags, tril, triu
+from jsparse.ops.linalg.factors import cholesky, logdet
+from jsparse.ops.linalg.products import MatmulPlan, plan_matmul, sparse_sparse_matmul
+from jsparse.ops.linalg.solves import solve, triangular_solve
+
+__all__ = [
+    "CholeskyAnalysis",
+    "MatmulPlan",
+    "amd_ordering",
+    "analyze_cholesky",
+    "cholesky",
+    "diagonal",
+    "diags",
+    "logdet",
+    "normalize_adjacency",
+    "plan_matmul",
+    "solve",
+    "sparse_sparse_matmul",
+    "triangular_solve",
+    "tril",
+    "triu",
+]

@@ -1,0 +1,1 @@
+"""The kernels of sparse linear algebra. All of their indices are int32."""

@@ -1,0 +1,134 @@
+"""JAX's iterative solvers, with the checks that they lack; see `systems.Method`."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsparse.indexing import PADDING, take_rows
+from jsparse.kernels import Pattern
+from jsparse.kernels.linalg.layouts import compressed_rows, values_of
+from jsparse.ops.linalg.matrices import stacked_diagonal, stacked_shape
+from jsparse.ops.linalg.systems import Matrix, Method
+from jsparse.ops.linalg.verdicts import Check
+from jsparse.tensor import SparseTensor
+
+# The residual that a solver keeps drifts from the true one, by rounding. Where that can explain a
+# miss, the solver starts again from the true residual.
+_MOST_ROUNDS = 3
+_MOST_DRIFT = 1000
+# A residual that rounding explains is accepted up to this share of `b`.
+_WORST_ROUNDING = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Krylov(Method):
+    name: str
+    shape: tuple[int, ...]
+    tol: float | None
+    maxiter: int
+    restart: int
+    jacobi: bool
+
+    def prepare(self, a: SparseTensor, given: Array | None) -> tuple[Any, list[Check]]:
+        matrix, order = self.matrix(a), stacked_shape(a.shape)[0]
+        guess = None if given is None else given.astype(a.dtype).reshape(order, -1)
+        if not self.jacobi:
+            return (matrix, None, guess), []
+        diagonal = stacked_diagonal(*matrix, order)
+        return (matrix, 1 / jnp.where(diagonal == 0, 1, diagonal), guess), []
+
+    def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
+        matrix, inverse, guess = state
+        matrix = _in_row_order(matrix.transposed() if transposed else matrix, len(b))
+        tol = self.tol or (1e-5 if np.finfo(b.dtype).bits == 32 else 1e-10)
+        solve_one = functools.partial(self._solve_one, matrix, inverse, tol)
+        if b.shape[1] == 1:
+            x, miss = solve_one(b[:, 0], None if guess is None else guess[:, 0])
+        else:
+            x, miss = jax.vmap(solve_one, in_axes=1, out_axes=(1, 0))(b, guess)
+
+        def message(_: int, residual: float) -> str:
+            return (
+                f"{self.name} did not converge in {self.maxiter} iterations: the residual is "
+                f"{residual:.3g} of the right-hand side, but tol is {tol:.3g}. Raise maxiter or "
+                "tol, or use another method; 'cg' needs a Hermitian positive definite matrix."
+            )
+
+        return x.reshape(b.shape), [Check((miss != 0).any(), message, number=miss.max())]
+
+    def _solve_one(
+        self, matrix: Matrix, inverse: Array | None, tol: float, b: Array, guess: Array | None
+    ) -> tuple[Array, Array]:
+        """The solution, and the relative residual if that is too large, else zero."""
+        # With each matrix's `b` of length one, no square overflows and no matrix is neglected.
+        scales = self._spread(self._blocks(b).max(axis=1), b)
+        scales = scales * self._spread(self._norms(b / scales), b)
+        b = b / scales
+        x, residual = jnp.zeros_like(b), b
+        if guess is not None:  # Derivatives solve for other right-hand sides, where it is no help.
+            left = b - matrix @ (guess / scales)
+            helps = self._norms(left).max() < 1
+            x, residual = jnp.where(helps, guess / scales, x), jnp.where(helps, left, residual)
+        magnitudes = Matrix(matrix.pattern, jnp.abs(matrix.values))
+
+        def misses(residual: Array, rounding: Array) -> Array:
+            norms = self._norms(residual)
+            allowed = jnp.maximum(tol, jnp.minimum(rounding, _WORST_ROUNDING))
+            return jnp.where(norms <= allowed, 0, norms)
+
+        def is_unfinished(state: Any) -> Array:
+            rounds, _, residual, rounding = state
+            miss = misses(residual, rounding)
+            drifted = (miss != 0).any() & (miss <= _MOST_DRIFT * rounding).all()
+            return (rounds == 0) | (drifted & (rounds < _MOST_ROUNDS))
+
+        def improve(state: Any) -> Any:
+            rounds, x, residual, rounding = state
+            aim = jnp.maximum(0.9 * tol, rounding.min() / 8)
+            x = x + self._iterate(matrix, inverse, residual, aim)
+            rounding = 2 * float(np.finfo(b.dtype).eps) * self._norms(magnitudes @ jnp.abs(x))
+            return rounds + 1, x, b - matrix @ x, rounding
+
+        start = (0, x, residual, jnp.zeros_like(self._norms(residual)))
+        _, x, residual, rounding = lax.while_loop(is_unfinished, improve, start)
+        return x * scales, misses(residual, rounding).max()
+
+    def _iterate(self, matrix: Matrix, inverse: Array | None, b: Array, aim: Array) -> Array:
+        solver = functools.partial(getattr(jax.scipy.sparse.linalg, self.name), tol=0, atol=aim)
+
+        def precondition(x: Array) -> Array:
+            return x if inverse is None else inverse * x
+
+        if self.name != "gmres":
+            return solver(matrix.__matmul__, b, maxiter=self.maxiter, M=precondition)[0]
+        # On the right, so that the residual that it minimises is the true one.
+        restart = max(1, min(self.restart, self.maxiter, len(b)))
+        cycles = math.ceil(self.maxiter / restart)
+        options = {"restart": restart, "maxiter": cycles, "solve_method": "incremental"}
+        return precondition(solver(lambda y: matrix @ precondition(y), b, **options)[0])
+
+    def _blocks(self, x: Array) -> Array:
+        return jnp.abs(x).reshape(-1, self.shape[-1])
+
+    def _norms(self, x: Array) -> Array:
+        return jnp.linalg.norm(self._blocks(x), axis=1)
+
+    def _spread(self, scales: Array, like: Array) -> Array:
+        """From a scale for each matrix to one for each row, with one for zero."""
+        return jnp.repeat(jnp.where(scales == 0, 1, scales), self.shape[-1]).astype(like.dtype)
+
+
+def _in_row_order(matrix: Matrix, order: int) -> Matrix:
+    """The form in which products are fastest."""
+    layout = compressed_rows(matrix.pattern, order, order)
+    if layout.slots is None:
+        return matrix
+    rows = take_rows(matrix.pattern.spelled_out()[0], layout.slots, PADDING)
+    pattern = Pattern(rows, layout.sources, layout._replace(slots=None))
+    return Matrix(pattern, values_of(layout, matrix.values))

@@ -1,0 +1,69 @@
+"""Checks of matrices, and a batch of them as the blocks of one block-diagonal matrix."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
+from jsparse.kernels import Pattern, sum_by_row
+from jsparse.ops.checks import require_sparse
+from jsparse.ops.ordering import pattern_of
+from jsparse.tensor import SparseTensor
+
+
+def require_matrix(a: Any, name: str = "a") -> SparseTensor:
+    if require_sparse(a, name).ndim < 2:
+        raise ValueError(f"`{name}` has shape {a.shape}, but must be a matrix or a batch of them.")
+    return a
+
+
+def require_square(a: Any, name: str = "a") -> SparseTensor:
+    if require_matrix(a, name).shape[-1] != a.shape[-2]:
+        raise ValueError(f"`{name}` has shape {a.shape}, but must be square in its last two axes.")
+    return a
+
+
+def working_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which values of `dtype` are divided and summed."""
+    return accumulator_dtype(float_dtype(dtype))
+
+
+def stacked_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The shape of the block-diagonal matrix."""
+    batch = math.prod(shape[:-2])
+    if batch * max(shape[-2:]) >= 2**31 - 1:
+        raise ValueError(
+            f"A matrix of shape {shape} is too large: all its rows, and all its columns, must "
+            "number fewer than 2**31 - 1."
+        )
+    return batch * shape[-2], batch * shape[-1]
+
+
+def stacked_pattern(a: SparseTensor) -> Pattern:
+    """The slots of the block-diagonal matrix, with int32 ids that are both -1 for padding."""
+    stacked_shape(a.shape)
+    batch, is_entry = list(range(a.ndim - 2)), a.entry_mask()
+    rows, cols = (
+        jnp.where(is_entry, flatten_axes(a, [*batch, axis]), PADDING).astype(np.int32)
+        for axis in (a.ndim - 2, a.ndim - 1)
+    )
+    layouts = pattern_of(a)[2:] if a.ndim == 2 and a.indices.dtype == np.int32 else ()
+    return Pattern(rows, cols, *layouts)
+
+
+def pick_axes(a: SparseTensor, axes: Any) -> Array:
+    """`[capacity, len(axes)]`: the coordinates on these axes."""
+    return jnp.concatenate([a.indices[:, :0], *(a.indices[:, i : i + 1] for i in axes)], axis=1)
+
+
+def flatten_axes(a: SparseTensor, axes: Any) -> Array:
+    """Each slot's row-major position within these axes."""
+    return flatten_coordinates(pick_axes(a, axes), tuple(a.shape[axis] for axis in axes))
+
+
+def stacked_diagonal(pattern: Pattern, values: Array, order: int) -> Array:
+    rows, cols = pattern.spelled_out()
+    return sum_by_row(values, jnp.where(rows == cols, rows, PADDING), order)

@@ -1,0 +1,263 @@
+"""The product of two sparse tensors."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse.indexing import accumulator_dtype, is_concrete
+from jsparse.kernels import Layout, Pattern
+from jsparse.kernels.backends import Implementation, use_implementation
+from jsparse.kernels.group import require_countable
+from jsparse.kernels.linalg.layouts import with_rows
+from jsparse.kernels.linalg.spgemm import (
+    Patterns,
+    Shape,
+    planned_product,
+    product_entries,
+    product_offsets,
+)
+from jsparse.ops.capacity import guard_overflow
+from jsparse.ops.checks import as_size, require_choice, require_sparse
+from jsparse.ops.failures import OnError, guard
+from jsparse.ops.linalg.numbering import Operands, as_matrices
+from jsparse.ops.linalg.verdicts import OnFailure, require_on_failure
+from jsparse.ops.matmul import matrix_transpose, product_dtype
+from jsparse.tensor import SparseTensor
+
+# Under `jit`, a safe bound above this is more likely a mistake than a wish.
+_LARGEST_DEFAULT_CAPACITY = 2**22
+
+
+class _Flags(NamedTuple):
+    transpose_a: bool
+    transpose_b: bool
+    adjoint_a: bool
+    adjoint_b: bool
+
+    @classmethod
+    def checked(cls, *flags: Any) -> "_Flags":
+        for name, transposed, adjoint in zip("ab", flags[:2], flags[2:], strict=True):
+            if transposed and adjoint:
+                raise ValueError(f"Pass only one of `transpose_{name}` and `adjoint_{name}`.")
+        return cls._make(map(bool, flags))
+
+
+def sparse_sparse_matmul(
+    a: SparseTensor,
+    b: SparseTensor,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+    implementation: Implementation | None = None,
+) -> SparseTensor:
+    """`a @ b`, where both are sparse and so is the result.
+
+    Vectors and batch dimensions work as in `jnp.matmul`. The result has no duplicates, keeps sums
+    that cancel, and is in row-major order unless `a` is broadcast. Both operands are
+    differentiable. For many products of the same patterns, see `plan_matmul`.
+
+    Args:
+        a: `[..., m, k]` or `[k]`.
+        b: `[..., k, n]` or `[k]`.
+        transpose_a: Use the transpose of `a`.
+        transpose_b: Use the transpose of `b`.
+        adjoint_a: Use the conjugate transpose of `a`.
+        adjoint_b: Use the conjugate transpose of `b`.
+        capacity: The result's number of slots. By default it is exact. Where indices are traced,
+            the default is a safe bound, and an error if that exceeds `2**22`.
+        on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+        implementation: Forces the "xla" or the "native" kernels.
+
+    Example:
+        >>> path = jsparse.SparseTensor([[0, 1], [1, 2]], [2.0, 3.0], (3, 3))
+        >>> path @ path
+        SparseTensor(float32[3, 3], capacity=1, {(0, 2): 6.0})
+    """
+    flags = _Flags.checked(transpose_a, transpose_b, adjoint_a, adjoint_b)
+    require_choice(on_error, get_args(OnError), "on_error")
+    with use_implementation(implementation):
+        operands, offsets, count, capacity = _measure(a, b, flags, capacity)
+        indices, values = _multiply(a.values, b.values, operands, offsets, flags, capacity)
+    result = SparseTensor._unchecked(indices, values, operands.shape)
+    return guard_overflow(result, count, _safe_bound(operands), on_error)
+
+
+def _measure(
+    a: SparseTensor, b: SparseTensor, flags: _Flags, capacity: int | None
+) -> tuple[Operands, Array, Any, int]:
+    """The operands as matrices, the product's row offsets, its number of entries and of slots."""
+    patterns = [
+        SparseTensor._unchecked(x.indices, None, x.shape, x._layouts)
+        for x in (require_sparse(a, "a"), require_sparse(b, "b"))
+    ]
+    if capacity is not None:
+        capacity = as_size(capacity, "capacity")
+        require_countable(capacity)
+        operands, offsets, count = _count(*patterns, flags)
+        return operands, offsets, count, capacity
+    # Patterns that a jitted function closes over are as good as any outside it.
+    is_known = is_concrete(patterns)
+    with jax.ensure_compile_time_eval() if is_known else contextlib.nullcontext():
+        operands, offsets, count = _count(*patterns, flags)
+    if is_known:
+        require_countable(count := int(count))
+        return operands, offsets, count, count
+    if (bound := _safe_bound(operands)) > _LARGEST_DEFAULT_CAPACITY:
+        raise ValueError(
+            f"The indices are traced, and the product may have up to {bound} entries. Pass "
+            "capacity= to sparse_sparse_matmul, or call plan_matmul outside jit."
+        )
+    return operands, offsets, count, bound
+
+
+def _safe_bound(operands: Operands) -> int:
+    rows, _, cols = operands.sizes
+    return min(min(rows, operands.a.slots) * min(cols, operands.b.slots), math.prod(operands.shape))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _count(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Operands, Array, Array]:
+    a = matrix_transpose(a) if flags.transpose_a or flags.adjoint_a else a
+    b = matrix_transpose(b) if flags.transpose_b or flags.adjoint_b else b
+    operands = as_matrices(a, b)
+    offsets = product_offsets(operands.a, operands.b, operands.sizes)
+    return operands, offsets, offsets[-1]
+
+
+def _factors(a: Array, b: Array, flags: _Flags) -> tuple[Array, Array, np.dtype]:
+    """The values as the kernels take them, and the result's dtype."""
+    dtype = product_dtype(a, b)
+    a, b = (x.astype(accumulator_dtype(dtype)) for x in (a, b))
+    return a.conj() if flags.adjoint_a else a, b.conj() if flags.adjoint_b else b, dtype
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _multiply(
+    a: Array, b: Array, operands: Operands, offsets: Array, flags: _Flags, capacity: int
+) -> tuple[Array, Array]:
+    a, b, dtype = _factors(a, b, flags)
+    pairs, values = product_entries(a, b, operands.a, operands.b, offsets, operands.sizes, capacity)
+    return operands.result_indices(pairs), values.astype(dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MatmulPlan:
+    """The product of two fixed patterns, as a function of the values; see `plan_matmul`.
+
+    It is a pytree. Pass a large one to a jitted function as an argument, which compiles faster
+    than closing over it.
+
+    Example:
+        >>> path = jsparse.SparseTensor([[0, 1], [1, 2]], [2.0, 3.0], (3, 3))
+        >>> jsparse.plan_matmul(path, path)
+        MatmulPlan(shape=(3, 3), capacity=1)
+    """
+
+    _operand_indices: tuple[Array, Array]
+    _indices: Array
+    _patterns: Patterns
+    _sizes: Shape = dataclasses.field(metadata={"static": True})
+    _shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
+    _flags: _Flags = dataclasses.field(metadata={"static": True})
+
+    def __call__(
+        self, a: SparseTensor, b: SparseTensor, *, on_error: OnFailure = "raise"
+    ) -> SparseTensor:
+        """The product of operands with the planned indices, slot for slot.
+
+        Args:
+            a: The left operand, before any transposition.
+            b: The right operand, likewise.
+            on_error: If their indices are others: "raise", under `jit` too, or give "nan".
+        """
+        require_on_failure(on_error)
+        pairs = []
+        for name, x, indices, shape in zip(
+            "ab", (a, b), self._operand_indices, self._shapes, strict=False
+        ):
+            if (require_sparse(x, name).shape, x.capacity) != (shape, len(indices)):
+                raise ValueError(
+                    f"`{name}` has shape {x.shape} and capacity {x.capacity}, but the plan is for "
+                    f"shape {shape} and capacity {len(indices)}. Plan this product."
+                )
+            if x.indices is not indices:
+                pairs.append((x.indices, indices))
+        values = _run_plan(a.values, b.values, self._patterns, self._sizes, self._flags)
+        if pairs:
+            message = "The operands do not have the indices that were planned. Plan this product."
+            values = guard(values, _any_differ(pairs), on_error, lambda: message)
+        return SparseTensor._unchecked(self._indices, values, self._shapes[-1])
+
+    def __repr__(self) -> str:
+        return f"MatmulPlan(shape={self._shapes[-1]}, capacity={len(self._indices)})"
+
+
+@jax.jit
+def _any_differ(pairs: list[tuple[Array, Array]]) -> Array:
+    pairs = jax.lax.optimization_barrier(pairs)
+    dtype = np.result_type(*(x.dtype for pair in pairs for x in pair))
+    return jnp.stack([(x.astype(dtype) != y.astype(dtype)).any() for x, y in pairs]).any()
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _run_plan(a: Array, b: Array, patterns: Patterns, sizes: Shape, flags: _Flags) -> Array:
+    a, b, dtype = _factors(a, b, flags)
+    return planned_product(a, b, patterns, sizes).astype(dtype)
+
+
+def plan_matmul(
+    a: SparseTensor,
+    b: SparseTensor,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+) -> MatmulPlan:
+    """Finds the pattern of a product once, so that `plan(a, b)` costs only the arithmetic.
+
+    `plan(a, b)` is `sparse_sparse_matmul` with these arguments, for any values in the same slots.
+    Its size is exact under `jit` too. The indices of `a` and `b` must be concrete here.
+
+    Example:
+        >>> path = jsparse.SparseTensor([[0, 1], [1, 2]], [2.0, 3.0], (3, 3))
+        >>> plan = jsparse.plan_matmul(path, path)
+        >>> jax.jit(lambda a: plan(a, a))(path.with_values([4.0, 5.0]))
+        SparseTensor(float32[3, 3], capacity=1, {(0, 2): 20.0})
+    """
+    flags = _Flags.checked(transpose_a, transpose_b, adjoint_a, adjoint_b)
+    if not is_concrete(require_sparse(a, "a").indices, require_sparse(b, "b").indices):
+        raise TypeError(
+            "The indices are traced, but a plan's size depends on them. Call plan_matmul outside "
+            "jit, or pass capacity= to sparse_sparse_matmul."
+        )
+    operands, offsets, _, capacity = _measure(a, b, flags, None)
+    with jax.ensure_compile_time_eval():
+        indices, patterns = _plan(operands, offsets, capacity)
+    shapes = (a.shape, b.shape, operands.shape)
+    return MatmulPlan((a.indices, b.indices), indices, patterns, operands.sizes, shapes, flags)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _plan(operands: Operands, offsets: Array, capacity: int) -> tuple[Array, Patterns]:
+    a, b, (rows, inner, cols) = operands.a, operands.b, operands.sizes
+    left, right = (jnp.ones(pattern.slots, np.float32) for pattern in (a, b))
+    pairs, _ = product_entries(left, right, a, b, offsets, operands.sizes, capacity)
+    c = Pattern(pairs[:, 0], pairs[:, 1], Layout(offsets, pairs[:, 1], None))
+    # The gradient of `b` reads all three by columns.
+    shapes = [(inner, rows), (cols, inner), (cols, rows)]
+    patterns = (
+        with_rows(x.transposed(), *s).transposed() for x, s in zip((a, b, c), shapes, strict=True)
+    )
+    return operands.result_indices(pairs), Patterns(*patterns)

@@ -1,0 +1,99 @@
+"""What all solvers share: a solution's derivative is another solve, by the same method."""
+
+import functools
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jsparse.indexing import float_dtype
+from jsparse.kernels import Pattern, spmm
+from jsparse.ops.checks import as_dense
+from jsparse.ops.linalg.matrices import (
+    require_square,
+    stacked_pattern,
+    stacked_shape,
+    working_dtype,
+)
+from jsparse.ops.linalg.verdicts import Check, OnFailure, Verdict, require_on_failure
+from jsparse.tensor import SparseTensor
+
+
+class Matrix(NamedTuple):
+    """A square matrix, or a batch as a block-diagonal one."""
+
+    pattern: Pattern
+    values: Array
+
+    def __matmul__(self, x: Array) -> Array:
+        return spmm(self.values, x, self.pattern, len(x))
+
+    def transposed(self) -> "Matrix":
+        return Matrix(self.pattern.transposed(), self.values)
+
+
+class Method(Protocol):
+    """A hashable way to solve. Only `matrix` is ever differentiated."""
+
+    def matrix(self, a: SparseTensor) -> Matrix:
+        """The matrix of the system."""
+        return Matrix(stacked_pattern(a), a.values)
+
+    def prepare(self, a: SparseTensor, given: Any) -> tuple[Any, list[Check]]:
+        """A state, such as a factor, from the matrix and whatever else the caller gave."""
+
+    def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
+        """Solves `A x = b`, or `A^T x = b`, for `[n, systems]`."""
+
+
+def solve_system(method: Method, a: SparseTensor, b: Any, given: Any, on_error: OnFailure) -> Array:
+    require_on_failure(on_error)
+    b = as_right_side(a, b, "b")
+    if b.size == 0:
+        return b.astype(float_dtype(jnp.result_type(a.values, b)))
+    x, verdict = _solve(method, on_error, a, b, given)
+    return verdict.guard(x, on_error)
+
+
+def as_right_side(a: SparseTensor, b: Any, name: str) -> Array:
+    b, vector = as_dense(b, name), require_square(a).shape[:-1]
+    if vector not in (b.shape, b.shape[:-1]):
+        raise ValueError(
+            f"`{name}` has shape {b.shape}, but for `a` of shape {a.shape} it must be {vector}, or "
+            "have one more axis after those, for many right-hand sides. Otherwise use jax.vmap."
+        )
+    return b
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _solve(method: Method, on_error: OnFailure, a: SparseTensor, b: Array, given: Any) -> Any:
+    dtype = float_dtype(jnp.result_type(a.values, b))
+    a = a.with_values(a.values.astype(working_dtype(dtype)))
+    columns = b.astype(a.dtype).reshape(stacked_shape(a.shape)[0], -1)
+    state, checks = method.prepare(*lax.stop_gradient((a, given)))
+    x, more = method.solve(state, lax.stop_gradient(columns), transposed=False)
+    x = _as_solution(method, on_error, x, method.matrix(a), columns, state)
+    return x.reshape(b.shape).astype(dtype), Verdict.of(*checks, *more)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _as_solution(
+    method: Method, on_error: OnFailure, x: Array, matrix: Matrix, b: Array, state: Any
+) -> Array:
+    """`x`, with the derivatives that follow from `matrix @ x == b`."""
+    return x
+
+
+@_as_solution.defjvp
+def _as_solution_jvp(method: Method, on_error: OnFailure, primals: Any, tangents: Any) -> Any:
+    (_, matrix, _, state), (_, matrix_tangent, b_tangent, _) = primals, tangents
+    x = _as_solution(method, on_error, *primals)
+
+    def solve(_: Any, b: Array, transposed: bool = False) -> Array:
+        solution, checks = method.solve(state, b, transposed)
+        return Verdict.of(*checks).guard(solution, on_error) if checks else solution
+
+    change = b_tangent - Matrix(matrix.pattern, matrix_tangent.values) @ x
+    solve_transposed = functools.partial(solve, transposed=True)
+    return x, lax.custom_linear_solve(matrix.__matmul__, change, solve, solve_transposed)
