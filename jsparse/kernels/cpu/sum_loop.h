@@ -11,8 +11,8 @@ namespace {
 constexpr int kMaxVectors = kVectorBytes == 64 ? 16 : 8;
 
 // How many cache lines are asked for ahead of their use.
-constexpr int kLinesAhead = 64;
-constexpr int kMostEntriesAhead = 32;
+constexpr int kLinesAhead = 256;
+constexpr int kMostEntriesAhead = 96;
 
 // The sum of one row over kVectors vectors of columns.
 template <int kLanes, int kVectors, typename Real>

@@ -1,0 +1,34 @@
+site_name: jsparse
+theme: readthedocs
+strict: true
+site_dir: build/manual
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_source: false
+            docstring_options:
+              warn_missing_types: false
+nav:
+  - index.md
+  - capacity.md
+  - gradients.md
+  - optimisers.md
+  - tables.md
+  - sampling.md
+  - sharding.md
+  - input.md
+  - linear-algebra.md
+  - tensorflow.md
+  - examples.md
+  - hardware.md
+  - benchmarks.md
+  - reference.md
+  - architecture.md
