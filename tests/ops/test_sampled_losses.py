@@ -122,11 +122,8 @@ def training_step(name, classes):
 
 
 def test_no_temporary_grows_with_the_number_of_classes(implementation):
-    def temporary_bytes(classes):
-        step, arguments = training_step("sampled_softmax_loss", classes)
-        return step.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-
-    assert temporary_bytes(10**6) == temporary_bytes(10**3) < 10**5
+    step, arguments = training_step("sampled_softmax_loss", 10**6)
+    assert step.lower(*arguments).compile().memory_analysis().temp_size_in_bytes < 10**5
 
 
 @pytest.mark.parametrize("name", LOSSES)

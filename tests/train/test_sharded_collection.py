@@ -84,6 +84,22 @@ def test_checkpoint_loads_on_other_devices(batches, unsharded, tmp_path):
         assert_close([cases.rows_of(x) for x in resumed], unsharded[0])
 
 
+def test_raw_checkpoint_opens_only_in_its_own_layout(tmp_path):
+    """Twelve rows have the same shape on two and on three devices, in another order."""
+    ocp = pytest.importorskip("orbax.checkpoint")
+    features = {
+        "a": FeatureConfig(TableConfig(12, 1, jax.nn.initializers.ones, name="a", sharded=True))
+    }
+    on_two, on_three = (TableCollection(features, mesh=make_mesh(n)).init(KEY) for n in (2, 3))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "raw", jax.tree.map(jnp.negative, on_two))
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "raw", on_two)
+        assert_close(unstack_tables(restored)["a"], -np.ones((12, 1)))
+        with pytest.raises(ValueError, match="do not match"):
+            checkpointer.restore(tmp_path / "raw", on_three, strict=False)
+
+
 def test_placement():
     """Small tables are whole, and the first ids of a large one lie on different devices."""
     configs = [TableConfig(size, 1, name=name) for name, size in [("big", 2**18 + 1), ("small", 9)]]
