@@ -6,7 +6,7 @@ from jsparse.ops.capacity import with_capacity
 from jsparse.ops.creation import eye, random
 from jsparse.ops.crosses import cross, cross_hashed
 from jsparse.ops.dense import from_dense, to_dense
-from jsparse.ops.dense_products import sampled_addmm
+from jsparse.ops.dense_products import sampled_addmm, sparse_matmul
 from jsparse.ops.elementwise import add, dense_cwise_add, map_values, maximum, minimum
 from jsparse.ops.embedding import (
     embedding_lookup,
@@ -136,6 +136,7 @@ __all__ = [
     "slice",
     "softmax",
     "sparse_dense_matmul",
+    "sparse_matmul",
     "sparse_segment_mean",
     "sparse_segment_sqrt_n",
     "sparse_segment_sum",

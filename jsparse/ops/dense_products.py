@@ -10,9 +10,68 @@ import numpy as np
 from jax import Array
 
 from jsparse.indexing import accumulator_dtype, as_indices
+from jsparse.kernels.backends import Implementation, use_implementation
+from jsparse.kernels.skipping import Factor, skipping_matmul
 from jsparse.ops.checks import as_dense, as_scalar
-from jsparse.ops.matmul import sampled_matmul
+from jsparse.ops.matmul import product_shape, sampled_matmul
 from jsparse.tensor import SparseTensor, as_shape
+
+
+def sparse_matmul(
+    a: Any,
+    b: Any,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    a_is_sparse: bool = False,
+    b_is_sparse: bool = False,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`a @ b` in float32, for dense matrices that may hold many zeros, such as a ReLU's output.
+
+    The last two flags are hints. On the CPU each call estimates the share of zeros in a hinted
+    matrix, and skips them if that is faster than the dense product; so does the backward pass.
+    For finite inputs only the rounding can differ, and zeros get their true gradient.
+
+    Args:
+        a: `[m, k]`, float32 or bfloat16.
+        b: `[k, n]`, float32 or bfloat16.
+        transpose_a: Use the transpose of `a`.
+        transpose_b: Use the transpose of `b`.
+        a_is_sparse: `a` may be mostly zeros.
+        b_is_sparse: `b` may be mostly zeros.
+        implementation: Forces the "xla" or the "native" kernels.
+
+    Example:
+        >>> hidden = jax.nn.relu(jnp.array([[-1.0, 2.0]]))
+        >>> print(jsparse.sparse_matmul(hidden, jnp.ones((2, 2)), a_is_sparse=True))
+        [[2. 2.]]
+    """
+    a, b = _as_matrix(a, "a"), _as_matrix(b, "b")
+    left = Factor(0 if transpose_a else 1, bool(a_is_sparse))
+    right = Factor(1 if transpose_b else 0, bool(b_is_sparse))
+    shapes = (
+        (a.shape[left.outer], a.shape[left.inner]),
+        (b.shape[right.inner], b.shape[right.outer]),
+    )
+    product_shape(*shapes, "a", "b")
+    with use_implementation(implementation):
+        return _product(a, b, left, right)
+
+
+def _as_matrix(value: Any, name: str) -> Array:
+    matrix = as_dense(value, name)
+    if matrix.ndim != 2:
+        raise ValueError(f"`{name}` has shape {matrix.shape}, but must be a matrix. Use jax.vmap.")
+    if matrix.dtype not in (np.float32, jnp.bfloat16):
+        raise TypeError(
+            f"`{name}` has dtype {matrix.dtype}, but must be float32 or bfloat16. "
+            "Convert it with astype, or use jnp.matmul."
+        )
+    return matrix
+
+
+_product = jax.jit(skipping_matmul, static_argnums=(2, 3))
 
 
 def sampled_addmm(

@@ -13,12 +13,13 @@ add_library(jsparse_cpu MODULE
   isa.cc
   row_update.cc
   sddmm.cc
+  skipping.cc
   spmm.cc
   spmm_narrow.cc
 )
 
 function(add_loops isa)
-  add_library(loops_${isa} OBJECT loops.cc)
+  add_library(loops_${isa} OBJECT loops.cc skipping_loop.cc)
   target_compile_definitions(loops_${isa} PRIVATE JSPARSE_ISA=${isa})
   target_compile_options(loops_${isa} PRIVATE ${ARGN})
   target_link_libraries(jsparse_cpu PRIVATE loops_${isa})
