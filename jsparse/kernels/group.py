@@ -12,7 +12,7 @@ from jsparse.kernels.backends import call_native
 from jsparse.kernels.primitive import Kernel
 
 MOST_SLOTS = 2**31 - 2
-_MOST_NATIVE_COLUMNS = 16  # The same limit stands in `sort_key.h`.
+MOST_NATIVE_COLUMNS = 16  # The same limit stands in `sort_key.h`.
 
 
 class Groups(NamedTuple):
@@ -50,8 +50,22 @@ def group(keys: Array, bounds: tuple[int, ...]) -> Groups:
     require_countable(len(keys))
     if not bounds:  # All coordinates of rank 0 are equal.
         return group(jnp.zeros((len(keys), 1), keys.dtype), (1,))._replace(keys=keys)
-    largest = int(np.iinfo(keys.dtype).max)
-    return _kernel(keys, bounds=tuple(min(bound, largest + 1, 2**63 - 1) for bound in bounds))
+    return _kernel(keys, bounds=native_bounds(bounds, keys.dtype))
+
+
+def native_bounds(bounds: tuple[int, ...], dtype: Any) -> tuple[int, ...]:
+    """The same bounds on keys of `dtype`, in no more bits than those have."""
+    return tuple(min(bound, int(np.iinfo(dtype).max) + 1, 2**63 - 1) for bound in bounds)
+
+
+def is_coalesced(keys: Array, bounds: tuple[int, ...]) -> Array:
+    """Whether the entries are distinct, in row-major order, and before any padding."""
+    earlier, later = keys[:-1], keys[1:]
+    ascends = jnp.zeros(len(later), bool)
+    for column in reversed(range(len(bounds))):
+        x, y = earlier[:, column], later[:, column]
+        ascends = (x < y) | ((x == y) & ascends)
+    return (~all_in_range(later, bounds) | (all_in_range(earlier, bounds) & ascends)).all()
 
 
 def require_countable(slots: int) -> None:
@@ -93,7 +107,7 @@ def group_with_xla(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Gr
 
 
 def group_natively(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Groups:
-    if len(keys) == 0 or len(bounds) > _MOST_NATIVE_COLUMNS:
+    if len(keys) == 0 or len(bounds) > MOST_NATIVE_COLUMNS:
         return group_with_xla(platform, keys, bounds=bounds)
     results = [*_result_types(keys, bounds=bounds), sort_scratch(platform, len(keys))]
     *groups, _ = call_native(platform, "group", results, keys, bounds=np.array(bounds, np.int64))

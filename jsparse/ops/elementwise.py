@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jsparse.indexing import accumulator_dtype, float_dtype, is_concrete, take_rows
 from jsparse.kernels import Groups, group
+from jsparse.kernels.merge import Entries, merge, sum_groups
 from jsparse.ops.capacity import compact, fit
 from jsparse.ops.checks import (
     as_dense,
@@ -22,8 +23,8 @@ from jsparse.ops.checks import (
 )
 from jsparse.ops.dense import to_dense
 from jsparse.ops.failures import OnError
-from jsparse.ops.ordering import sum_duplicates, sum_groups, sum_in_place
-from jsparse.ops.slots import join_slots, sides_of
+from jsparse.ops.ordering import sum_duplicates, sum_in_place
+from jsparse.ops.slots import index_dtype, join_slots, sides_of
 from jsparse.ops.strings import is_sparse, is_text
 from jsparse.tensor import SparseTensor
 
@@ -62,7 +63,10 @@ def add(
 
 @jax.jit
 def _add(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
-    return sum_duplicates(join_slots([a, b]))
+    dtypes = index_dtype((), a.indices, b.indices), jnp.result_type(a.values, b.values)
+    left, right = (Entries(x.indices.astype(dtypes[0]), x.values.astype(dtypes[1])) for x in (a, b))
+    (indices, values), count = merge(left, right, a.shape)
+    return SparseTensor._unchecked(indices, values, a.shape), count
 
 
 @jax.jit

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jsparse.indexing import PADDING, read_rows, take_rows
-from jsparse.kernels import Groups, Layout, Pattern, compress, group, spmm
+from jsparse.kernels import Groups, Pattern, compress, group, spmm
+from jsparse.kernels.group import is_coalesced
+from jsparse.kernels.merge import sum_groups
 from jsparse.ops.capacity import Sparse, choose_capacity, fit, guard_overflow
 from jsparse.ops.checks import as_axis, require_sparse
 from jsparse.ops.failures import OnError
@@ -62,15 +64,6 @@ def coalesce(
     return fit(summed, count, capacity, on_error)
 
 
-def sum_groups(values: Array, groups: Groups) -> Array:
-    """`[slots, ...]`: the sum of each group's values, then zeros. Booleans are or-ed."""
-    if values.dtype == bool:
-        return sum_groups(values.astype(np.int32), groups) > 0
-    # For single numbers, adding into place is faster than visiting each group.
-    layout = Layout(groups.starts, groups.order, None) if values.ndim > 1 else None
-    return spmm(None, values, Pattern(groups.numbers, groups.order, layout), len(values))
-
-
 @jax.jit
 def sum_duplicates(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
     """The coalesced tensor at the same capacity, and its number of entries."""
@@ -82,6 +75,16 @@ def sum_duplicates(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
 @jax.jit
 def sum_in_place(tensor: SparseTensor) -> tuple[Array, Array]:
     """Each coordinate's sum in its first slot, with zeros elsewhere; and which slots are first."""
+    is_distinct = is_coalesced(tensor.indices, tensor.shape)
+    return lax.cond(is_distinct, _masked_values, _sum_into_firsts, tensor)
+
+
+def _masked_values(tensor: SparseTensor) -> tuple[Array, Array]:
+    is_entry = jnp.asarray(tensor.entry_mask())
+    return jnp.where(is_entry, tensor.values, jnp.zeros_like(tensor.values)), is_entry
+
+
+def _sum_into_firsts(tensor: SparseTensor) -> tuple[Array, Array]:
     groups = group(tensor.indices, tensor.shape)
     firsts, sums = groups.first_slots(), sum_groups(tensor.values, groups)
 

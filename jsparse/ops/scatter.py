@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from jsparse.indexing import accumulator_dtype, as_indices, is_concrete, take_rows
 from jsparse.kernels import Groups, group
+from jsparse.kernels.merge import sum_groups
 from jsparse.ops.checks import as_dense, as_ids, require_real
-from jsparse.ops.ordering import sum_groups
 from jsparse.ops.segments import segment_prod
 
 _ONLY_IN_RANGE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}

@@ -11,6 +11,7 @@ add_library(jsparse_cpu MODULE
   group.cc
   hash_strings.cc
   isa.cc
+  merge.cc
   row_update.cc
   sddmm.cc
   skipping.cc

@@ -1,17 +1,11 @@
 // Sorts coordinates and finds the runs of equal ones. `group.py` defines the result.
 #include <numeric>
 
-#include "radix_sort.h"
+#include "bucket_sort.h"
+#include "pages.h"
 
 namespace jsparse {
 namespace {
-
-// Keys whose number of columns the compiler knows, which unrolls every loop over them.
-template <int kColumns, typename Index>
-JSPARSE_INLINE Keys<Index> Known(Keys<Index> keys) {
-  if (kColumns) keys.columns = kColumns;
-  return keys;
-}
 
 struct Groups {
   int32_t* order;
@@ -21,8 +15,10 @@ struct Groups {
 };
 
 template <int kColumns, typename Index>
-void Sort(ffi::ThreadPool& pool, SlotSorter& sorter, const Keys<Index>& keys, int32_t* order,
+void Sort(ffi::ThreadPool& pool, const Keys<Index>& keys, uint64_t* scratch, int32_t* order,
           Index* sorted) {
+  if (BucketSorter<kColumns, Index>(pool, keys, scratch).Sort(order, sorted)) return;
+  SlotSorter sorter(pool, keys.slots, scratch);
   for (const KeyWord& word : SplitIntoWords(keys, sorter.key_bits())) {
     sorter.SortBy(word.bits,
                   [keys, word](int64_t slot) { return word.Read(Known<kColumns>(keys), slot); });
@@ -41,15 +37,7 @@ void Sort(ffi::ThreadPool& pool, SlotSorter& sorter, const Keys<Index>& keys, in
 
 template <int kColumns, typename Index>
 void FindRuns(ffi::ThreadPool& pool, const Keys<Index>& sorted, Groups groups) {
-  int64_t entries = 0;
-  for (int64_t high = sorted.slots; entries < high;) {
-    const int64_t middle = (entries + high) / 2;
-    if (sorted[middle][0] >= 0) {
-      entries = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
+  const int64_t entries = CountEntries(sorted);
   const Chunks chunks = ChunkPerWorker(pool, entries);
   std::vector<int32_t> runs_before(chunks.count + 1);
   chunks.ForEach(pool, [&](int64_t chunk, Range range) {
@@ -80,8 +68,7 @@ void FindRuns(ffi::ThreadPool& pool, const Keys<Index>& sorted, Groups groups) {
 template <int kColumns, typename Index>
 void SortAndGroup(ffi::ThreadPool& pool, Keys<Index> keys, Buffer sorted, Buffer scratch,
                   Groups groups) {
-  SlotSorter sorter(pool, keys.slots, Data<uint64_t>(scratch));
-  Sort<kColumns>(pool, sorter, keys, groups.order, Data<Index>(sorted));
+  Sort<kColumns>(pool, keys, Data<uint64_t>(scratch), groups.order, Data<Index>(sorted));
   keys.data = Data<Index>(sorted);
   FindRuns<kColumns>(pool, keys, groups);
 }
@@ -90,14 +77,11 @@ ffi::Error Group(ffi::ThreadPool pool, Buffer keys, Output order, Output sorted,
                  Output starts, Output count, Output scratch, ffi::Span<const int64_t> bounds) {
   const Groups groups{Data<int32_t>(*order), Data<int32_t>(*numbers), Data<int32_t>(*starts),
                       Data<int32_t>(*count)};
+  AskForHugePages({*order, *sorted, *numbers, *starts, *scratch});
   return DispatchKeys(keys, bounds, [&](auto typed) {
-    if (typed.columns == 1) {
-      SortAndGroup<1>(pool, typed, *sorted, *scratch, groups);
-    } else if (typed.columns == 2) {
-      SortAndGroup<2>(pool, typed, *sorted, *scratch, groups);
-    } else {
-      SortAndGroup<0>(pool, typed, *sorted, *scratch, groups);
-    }
+    DispatchColumns(typed.columns, [&](auto known) {
+      SortAndGroup<known>(pool, typed, *sorted, *scratch, groups);
+    });
     return ffi::Error::Success();
   });
 }

@@ -9,6 +9,31 @@
 
 namespace jsparse {
 
+constexpr int kMaxDigitBits = 11;
+constexpr int kMostToSortByInsertion = 32;
+
+JSPARSE_INLINE uint64_t LowBits(int bits) { return (uint64_t{1} << bits) - 1; }
+
+// Stably sorts by the bits from `shift` up.
+inline uint64_t* SortByInsertion(uint64_t* items, int64_t size, int shift) {
+  for (int64_t i = 1; i < size; ++i) {
+    for (int64_t j = i; j > 0 && items[j - 1] >> shift > items[j] >> shift; --j) {
+      std::swap(items[j - 1], items[j]);
+    }
+  }
+  return items;
+}
+
+// Turns [chunks, digits] counts into the position of each chunk's first item with each digit.
+inline void CountsToCursors(uint32_t* counts, int64_t chunks, int64_t digits) {
+  uint32_t total = 0;
+  for (int64_t digit = 0; digit < digits; ++digit) {
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      total += std::exchange(counts[chunk * digits + digit], total);
+    }
+  }
+}
+
 // Each item holds a key above the number of the slot that it came from.
 class SlotSorter {
  public:
@@ -23,9 +48,7 @@ class SlotSorter {
   int key_bits() const { return 64 - slot_bits_; }
   const Chunks& chunks() const { return chunks_; }
   uint64_t Key(int64_t position) const { return items_[position] >> slot_bits_; }
-  int32_t Slot(int64_t position) const {
-    return items_[position] & ((uint64_t{1} << slot_bits_) - 1);
-  }
+  int32_t Slot(int64_t position) const { return items_[position] & LowBits(slot_bits_); }
 
   // Sorts by `key_of(slot)`, which is below 2^bits. Ties keep the order of the previous call.
   template <typename KeyOf>
@@ -39,7 +62,10 @@ class SlotSorter {
       if (Key(chunks_[chunk].begin - 1) > Key(chunks_[chunk].begin)) sorted = false;
     }
     if (sorted) return;
-    if (chunks_.size <= kMostToSortByInsertion) return SortByInsertion();
+    if (chunks_.size <= kMostToSortByInsertion) {
+      SortByInsertion(items_, chunks_.size, slot_bits_);
+      return;
+    }
     const int passes = CeilDiv(bits, Min(kMaxDigitBits, slot_bits_));
     const int digit_bits = CeilDiv(bits, passes);
     for (int pass = 0; pass < passes; ++pass) {
@@ -48,9 +74,6 @@ class SlotSorter {
   }
 
  private:
-  static constexpr int kMaxDigitBits = 11;
-  static constexpr int kMostToSortByInsertion = 32;
-
   // Returns whether the keys are already in order.
   template <typename KeyOf>
   bool Fill(Range range, const KeyOf key_of) const {
@@ -67,12 +90,6 @@ class SlotSorter {
     return sorted;
   }
 
-  void SortByInsertion() {
-    for (int64_t i = 1; i < chunks_.size; ++i) {
-      for (int64_t j = i; j > 0 && Key(j - 1) > Key(j); --j) std::swap(items_[j - 1], items_[j]);
-    }
-  }
-
   void SortByDigit(int shift, int bits) {
     if (shift >= 64) return;
     const int64_t digits = int64_t{1} << bits;
@@ -86,12 +103,7 @@ class SlotSorter {
       uint32_t* const counts = &cursors[chunk * digits];
       for (int64_t i = range.begin; i < range.end; ++i) ++counts[digit(from[i])];
     });
-    uint32_t total = 0;
-    for (int64_t digit = 0; digit < digits; ++digit) {
-      for (int64_t chunk = 0; chunk < chunks_.count; ++chunk) {
-        total += std::exchange(cursors[chunk * digits + digit], total);
-      }
-    }
+    CountsToCursors(cursors.data(), chunks_.count, digits);
     chunks_.ForEach(pool_, [&](int64_t chunk, Range range) {
       const auto digit = digit_of;
       uint32_t* const next = &cursors[chunk * digits];
