@@ -60,3 +60,22 @@ def assert_close(actual, expected, tolerance=1e-5):
 def _widened(array):
     array = np.asarray(array)
     return array.astype(np.float64) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def entries_of(tensor):
+    """Each entry's coordinates and value, in the order of the slots."""
+    slots = zip(
+        np.asarray(tensor.indices).tolist(), np.asarray(tensor.values).tolist(), strict=True
+    )
+    inside = [range(length) for length in tensor.shape]
+    return [(tuple(at), x) for at, x in slots if all(map(range.__contains__, inside, at))]
+
+
+def stored(tensor):
+    """Dense booleans: where a tensor has an entry."""
+    return dense_of(tensor.with_values(np.ones(tensor.capacity, np.int32))) > 0
+
+
+def assert_coalesced(tensor, where):
+    """The tensor has one entry wherever `where` is true, in row-major order."""
+    assert [list(at) for at, _ in entries_of(tensor)] == np.argwhere(where).tolist()

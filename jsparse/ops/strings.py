@@ -77,7 +77,12 @@ def moves_strings(op: Callable[Arguments, Result]) -> Callable[Arguments, Result
             return x.with_values(np.arange(len(strings) - x.capacity, len(strings)) + 1)
 
         def decoded(x: Any) -> Any:
-            return x.with_values(decode(np.array(strings, object), x.values)) if is_sparse(x) else x
+            if not is_sparse(x):
+                return x
+            values = decode(np.array(strings, object), x.values)
+            if x.ndim == 0:  # Its spare slots cannot be marked as padding.
+                values = values[np.asarray(x.values) > 0]
+            return SparseTensor._unchecked(x.indices[: len(values)], values, x.shape)
 
         run: Callable[..., Result] = op
         result = run(*map(encoded, args), **{name: encoded(x) for name, x in kwargs.items()})
