@@ -47,7 +47,7 @@ def _result_type(a: Any, b: Any, *, left: Factor, right: Factor) -> Any:
 def _with_xla(platform: str, a: Array, b: Array, *, left: Factor, right: Factor) -> Array:
     if a.dtype != b.dtype:
         a, b = a.astype(np.float32), b.astype(np.float32)
-    axes = (([left.inner], [right.inner]), ([], []))
+    axes: Any = (([left.inner], [right.inner]), ([], []))
     return lax.dot_general(a, b, axes, preferred_element_type=np.float32)
 
 
