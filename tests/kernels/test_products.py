@@ -110,7 +110,7 @@ def test_compress(slots, in_order, implementation, rng):
     np.testing.assert_array_equal(layout.offsets, np.searchsorted(rows[order], range(NUM_ROWS + 1)))
 
 
-@pytest.mark.parametrize("slots", [LONG_ROW, 3 * LONG_ROW])
+@pytest.mark.parametrize("slots", [64, 3 * LONG_ROW])  # No back end has a long row of 64.
 def test_a_false_layout_reads_nothing_foreign(slots, implementation, rng):
     """Any sum of ones is a count of slots. AddressSanitizer sees what this cannot."""
     rows, cols, _ = skewed_entries(rng, slots)
