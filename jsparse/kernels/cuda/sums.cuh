@@ -195,7 +195,7 @@ struct SumPieces {
   JSPARSE_DEVICE Sum FoldIntoFirstTeam(Sum sum) const {
     Sum* const shared = reinterpret_cast<Sum*>(shared_memory);
     const int thread = threadIdx.x;
-    __syncthreads();  // The fold before this one has been read.
+    // Each round has its own part of the memory, so one barrier a round is enough.
     for (int half = kThreads / 2; half >= summer.team.size(); half /= 2) {
       if (half <= thread && thread < 2 * half) shared[thread] = sum;
       __syncthreads();
