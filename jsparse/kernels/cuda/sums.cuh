@@ -138,7 +138,8 @@ struct Summer {
       const Real weight = sums.Weight(entries.begin + i);
       return Term<Real>{InRange(source, sums.x_rows) ? source * sums.width : -1, weight};
     };
-    AddTerms(team, sums.x + Readable(column), entries.size(), term_at, sum);
+    const int count = sums.x_rows ? entries.size() : 0;  // `LoadRow` needs a first row.
+    AddTerms(team, sums.x + Readable(column), count, term_at, sum);
   }
 
   // A lane past the last column sums the first, for nobody.
