@@ -180,11 +180,11 @@ def _dense(name: str, feature: FixedLenFeature, column: Column, place: Place) ->
 
 def _default(name: str, feature: FixedLenFeature, dtype: np.dtype) -> np.ndarray:
     try:
-        if dtype == object:
-            default = np.asarray(feature.default_value, object)
+        default = exact_array(feature.default_value, "default_value")
+        if dtype == default.dtype == object:
             default = np.array(encoded(default), object).reshape(default.shape)
         else:
-            default = np.asarray(feature.default_value).astype(dtype, casting="same_kind")
+            default = default.astype(dtype, casting="no" if dtype == object else "same_kind")
         if default.size == math.prod(feature.shape):
             return default.reshape(feature.shape)
         return np.broadcast_to(default, feature.shape)

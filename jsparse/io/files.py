@@ -130,8 +130,10 @@ def require_format(header: Any, name: str, newest_version: int) -> None:
     """Checks the JSON header of one of jsparse's own formats."""
     if not isinstance(header, dict) or header.get("format") != name:
         raise ValueError(f"this is not a saved {name}.")
-    if header.get("version") not in range(1, newest_version + 1):
+    if not isinstance(version := header.get("version"), int) or version < 1:
+        raise ValueError(f"its `version` is {version!r}, but must be a positive integer.")
+    if version > newest_version:
         raise ValueError(
-            f"it has format version {header.get('version')!r}, but this release of jsparse reads "
+            f"it has format version {version}, but this release of jsparse reads "
             f"only up to {newest_version}. Upgrade jsparse."
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from jsparse.indexing import all_in_range, is_concrete, require_fit
 from jsparse.ops.checks import require_sparse
+from jsparse.ops.strings import as_bytes
 from jsparse.tensor import SparseTensor, holds_strings, require_strings
 
 
@@ -109,7 +110,7 @@ def sorted_entries(indices: np.ndarray, values: np.ndarray) -> tuple[np.ndarray,
 
 def encoded(strings: np.ndarray) -> list[bytes]:
     """Each string as bytes, and text as UTF-8."""
-    return [x if isinstance(x, bytes) else str.encode(x) for x in strings.flat]
+    return list(map(as_bytes, strings.flat))
 
 
 def cut_strings(data: bytes, lengths: list[int]) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from jsparse.indexing import PADDING
 from jsparse.io.host import host_array, host_entries, host_tensor, positions_in_runs
 from jsparse.ops.checks import as_size, require_choice
+from jsparse.ops.strings import blank_like
 from jsparse.tensor import SparseTensor, as_shape
 
 Rule = Literal["auto", "power_of_two"]
@@ -212,9 +213,7 @@ def _first_of_each_row(rows: np.ndarray, count: int) -> np.ndarray:
 
 
 def _blank(array: np.ndarray) -> Any:
-    if array.dtype != object:
-        return 0
-    return "" if array.size and isinstance(array.flat[0], str) else b""
+    return blank_like(array) if array.dtype == object else 0
 
 
 def _extended(array: np.ndarray, length: int, fill: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ from jsparse.fingerprints import fingerprint64, fingerprint_arrow
 from jsparse.indexing import PADDING
 from jsparse.io.host import host_tensor, positions_in_runs, require_concrete
 from jsparse.ops.checks import as_size
+from jsparse.ops.strings import as_bytes
 from jsparse.tensor import SparseTensor
 
 
@@ -74,7 +75,7 @@ def string_split(input: Any, sep: str | bytes | None = None, maxsplit: int = -1)
     """
     if not isinstance(sep, str | bytes | None):
         raise TypeError(f"`sep` must be a string or None, but is {sep!r}.")
-    separator = (sep.encode() if isinstance(sep, str) else sep) or None
+    separator = as_bytes(sep) if sep else None
 
     def split(string: Any) -> list[Any]:
         if isinstance(string, str):  # As bytes, because text has more kinds of whitespace.

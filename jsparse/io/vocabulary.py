@@ -129,4 +129,6 @@ class Vocabulary:
             tokens, buckets = contents.get("tokens"), contents.get("num_oov_buckets")
             if not isinstance(tokens, list) or not all(isinstance(x, str) for x in tokens):
                 raise ValueError("`tokens` must be a list of strings.")
+            if not isinstance(buckets, int):
+                raise ValueError(f"`num_oov_buckets` is {buckets!r}, but must be an integer.")
             return cls([token.encode("utf-8", "surrogateescape") for token in tokens], buckets)

@@ -77,6 +77,7 @@ def test_other_legal_layouts():
         (FixedLenFeature([], int, 0), {"x": [1, 2]}, "Record 1 .* 2 values of 'x'"),
         (FixedLenFeature([], int, 0.5), {}, "default_value 0.5"),
         (VarLenFeature(int), {"x": 1.5}, "Record 1 .* as float32.*int64"),
+        (FixedLenFeature([], int, "0"), {}, "default_value '0'"),
         (VarLenFeature(bool), {}, "has dtype"),
         (SparseFeature("x", "v", float, 3), {"x": 3, "v": 1.0}, "Record 1 .* has 3 in 'x'"),
         (SparseFeature("x", "v", float, 3), {"x": 0}, "Record 1 .* one index for each value"),
