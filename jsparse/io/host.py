@@ -21,6 +21,10 @@ def host_array(data: Any, name: str) -> np.ndarray:
 def exact_array(data: Any, name: str) -> np.ndarray:
     """`np.asarray` of only numbers or only strings, without its lossy conversions."""
     require_concrete(name, data)
+    if hasattr(data, "columns"):
+        raise TypeError(
+            f"`{name}` is a table, whose columns may differ in dtype. Pass a dict of them."
+        )
     try:
         array = np.asarray(data)
     except ValueError:
@@ -30,13 +34,19 @@ def exact_array(data: Any, name: str) -> np.ndarray:
     if array.dtype.kind in "OSUT":
         array = np.asarray(data, object)  # NumPy's own strings lose trailing zero bytes.
         require_strings(array, name)
-    # NumPy rounds a mixture of signed and unsigned 64-bit integers to floats.
-    is_inferred_float = isinstance(data, list | tuple) and array.dtype.kind == "f" and array.size
-    if is_inferred_float and all(isinstance(x, int | np.integer) for x in data):
-        raise ValueError(
-            f"`{name}` holds {max(data)}, which does not fit in int64. Hash large ids."
-        )
+    if isinstance(data, list | tuple):
+        refuse_rounded_integers(data, array, name)
     return array
+
+
+def refuse_rounded_integers(parts: Sequence[Any], joined: np.ndarray, name: str) -> None:
+    """NumPy joins signed and unsigned 64-bit integers as floats."""
+    is_float = joined.dtype.kind == "f" and joined.size > 0
+    if is_float and all(np.asarray(part).dtype.kind in "iu" for part in parts):
+        raise ValueError(
+            f"`{name}` mixes signed and unsigned 64-bit integers, which fit no one dtype. Hash "
+            "large ids with jsparse.io.hash_bucket."
+        )
 
 
 def narrowed(array: np.ndarray, name: str) -> np.ndarray:

@@ -117,7 +117,9 @@ class _Batches(Sequence[Batch]):
     ) -> None:
         fields, self._structure = host_fields(data)
         self._count, self._batch_size = count_examples(fields), as_batch_size(batch_size)
-        self._seed = None if seed is None else as_size(seed, "seed")
+        if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+            raise TypeError(f"`seed` is {seed!r}, but must be None or an integer, 0 or more.")
+        self._seed = seed
         self._epochs, self._truncate = as_size(epochs, "epochs"), truncate
         full, remainder = divmod(self._count, self._batch_size)
         self._per_epoch = full + bool(remainder and not drop_remainder)

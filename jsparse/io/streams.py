@@ -9,7 +9,7 @@ import numpy as np
 
 from jsparse.io.example import Feature, VarLenFeature, parse_records
 from jsparse.io.files import FilePath
-from jsparse.io.host import host_array, ragged_tensor
+from jsparse.io.host import host_array, ragged_tensor, refuse_rounded_integers
 from jsparse.io.padding import (
     Batch,
     Capacity,
@@ -96,7 +96,9 @@ def _stacked_bags(column: tuple[Any, ...], name: str) -> Entries:
     if not all(isinstance(bag, list | tuple) or np.ndim(bag) == 1 for bag in bags):
         raise TypeError(f"`{name}` must be a list or a vector in every example.")
     if vectors := [bag for bag in bags if hasattr(bag, "dtype")]:
-        values = host_array(np.concatenate([bag for bag in bags if len(bag)] or vectors), name)
+        parts = [bag for bag in bags if len(bag)] or vectors
+        refuse_rounded_integers(parts, values := np.concatenate(parts), name)
+        values = host_array(values, name)
     else:
         items = list(itertools.chain.from_iterable(bags))
         values = host_array(items or np.zeros(0, np.int32), name)

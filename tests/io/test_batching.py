@@ -2,6 +2,7 @@ import pickle
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 
@@ -124,7 +125,10 @@ def test_records_are_batched_across_files_and_errors_name_theirs(tmp_path):
         (lambda: io.batches(np.ones(2), 0), "1 or more"),
         (lambda: io.batches({"ids": np.array([2**32 + 1])}, 1), "ids.*does not fit"),
         (lambda: io.batches({"ids": BAGS}, 1), "ids.*from_arrow"),
-        (lambda: io.collate([[2**63, -1]]), "does not fit"),
+        (lambda: io.collate([[2**63, -1]]), "signed and unsigned"),
+        (lambda: io.collate([np.uint64([1]), np.int64([1])], ragged=True), "signed and unsigned"),
+        (lambda: io.batches(pd.DataFrame({"id": [1], "y": [0.5]}), 1), "Pass a dict"),
+        (lambda: io.batches(np.ones(2), 1, seed=0.5), "`seed`"),
         (lambda: io.collate([np.ones(1), np.ones(2)]), "name it in `ragged`"),
         (lambda: io.collate([{"a": 1}, {"b": 1}]), "Example 1"),
         (lambda: io.collate([{"a": 1}, {"a": None}]), "is None"),
