@@ -120,8 +120,10 @@ def logistic_regression(training, test):
         )
         return scipy.sparse.hstack([one_hot, clicks["counts"]], "csr")
 
-    model = LogisticRegression(solver="liblinear")
-    search = GridSearchCV(model, {"C": [0.01, 0.03, 0.1, 0.3]}, scoring="neg_log_loss", cv=3)
+    model, penalties = LogisticRegression(solver="newton-cg"), np.array([3.0, 10, 30, 100])
+    # scikit-learn 1.10 replaces C with its inverse.
+    grid = {"alpha": penalties} if hasattr(model, "alpha") else {"C": 1 / penalties}
+    search = GridSearchCV(model, grid, scoring="neg_log_loss", cv=3)
     return search.fit(matrix(training), training["label"]).decision_function(matrix(test))
 
 

@@ -1,21 +1,22 @@
 import re
 
 import ftrl_a9a
+import numpy as np
 import pytest
 from sklearn.datasets import dump_svmlight_file
 
 pytestmark = pytest.mark.promotes
 
 
-def test_learns_the_two_features_that_matter(rng, tmp_path, capsys):
-    features = (rng.random((3000, 20)) < 0.3).astype(int)
-    labels = 2 * (features[:, 0] | features[:, 1]) - 1
+def test_learns_the_three_features_that_matter(rng, tmp_path, capsys):
+    features = rng.choice([-1, 1], (3000, 20))
+    labels = np.sign(features[:, :3].sum(axis=1))
     train, test, plot = (str(tmp_path / name) for name in ("train", "test", "plot.png"))
     dump_svmlight_file(features[:2500], labels[:2500], train, zero_based=False)
     dump_svmlight_file(features[2500:, :-1], labels[2500:], test, zero_based=False)  # Narrower.
-    ftrl_a9a.main([train, test, "--plot", plot, "--l1=100", "--epochs=20"])
+    ftrl_a9a.main([train, test, "--plot", plot, "--l1=300"])
     accuracy, zeros = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
-    assert accuracy > 99 and 75 <= zeros <= 90
+    assert accuracy > 99 and zeros == 85
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
