@@ -1,25 +1,39 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNEL_SOURCES := CMakeLists.txt $(shell find jsparse/kernels -type f ! -name '*.py*' ! -name '*.so')
+KERNEL_SOURCES := CMakeLists.txt \
+	$(shell find jsparse/kernels -type f ! -name '*.py*' ! -name '*.so')
+BENCHMARKS := training matmul rules collection ops zero_skipping input linalg gcn
 
 .PHONY: demo test lint docs bench
 
-demo: $(VENV)/examples.installed
+demo: $(VENV)/extra.examples
 	$(BIN)/python examples/movielens.py
 
-test: $(VENV)/dev.installed
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+test: $(VENV)/extra.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-lint: $(VENV)/dev.installed
+lint: $(VENV)/extra.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/extra.dev
+	$(BIN)/mkdocs build --strict
+
+# Real data go in as DATA='--graph FILE --matrices FILE...'.
+bench: $(VENV)/extra.bench
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(DATA); done
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-# Installs the package in place, with one extra, and compiles its kernels.
-$(VENV)/%.installed: pyproject.toml $(KERNEL_SOURCES) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+$(VENV)/installed: pyproject.toml $(KERNEL_SOURCES) | $(BIN)/pip
+	@echo 'Installing jsparse and compiling its kernels, which takes a few minutes.'
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
+# jsparse is installed by now, so this only adds the extra's packages.
+$(VENV)/extra.%: $(VENV)/installed
+	$(BIN)/pip install --quiet --no-compile 'jsparse[$*]'
 	touch $@

@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# Builds the CPU kernels in another way, and runs their tests on that build.
+#   sanitized  with AddressSanitizer and UBSan, for each instruction set
+#   clang      with clang++
+#   arm        for 64-bit Arm, with aarch64-linux-gnu-g++; compiled only
+# Run `make test` first: this uses its environment, or the Python that $PYTHON names.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+kind=${1:?usage: scripts/check_build.sh sanitized|clang|arm}
+python=${PYTHON:-$PWD/.venv/bin/python}
+build=$PWD/build/$kind
+
+case $kind in
+  sanitized) options=(-DJSPARSE_SANITIZE=ON) ;;
+  clang) options=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_COMPILER=clang++) ;;
+  arm) options=(-DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+    -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64) ;;
+  *) echo "There is no build '$kind'." >&2; exit 2 ;;
+esac
+cmake -S . -B "$build" -DJSPARSE_CUDA=OFF -DPython_EXECUTABLE="$python" "${options[@]}"
+cmake --build "$build" --parallel "$(nproc)"
+[[ $kind == arm ]] && exit
+
+# A copy of the package around this build. -S keeps an editable install from taking its place.
+rm -rf "$build/copy" && mkdir "$build/copy"
+cp -r jsparse tests conftest.py pyproject.toml "$build/copy"
+cmake --install "$build" --prefix "$build/copy"
+cd "$build/copy"
+PYTHONPATH=$("$python" -c 'import site; print(*site.getsitepackages(), sep=":")')
+export PYTHONPATH JSPARSE_IMPLEMENTATION=native
+if [[ $kind == sanitized ]]; then
+  # Python's own leaks are not ours. The sanitizer must find C++'s runtime before jaxlib throws.
+  LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
+  export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0
+fi
+
+run_tests() { "$python" -S -m pytest -q --capture=sys -k 'not xla and not cuda' "$@"; }
+run_tests tests/kernels tests/io/test_example.py tests/io/test_strings.py &
+widest=$!
+for isa in avx2 baseline; do
+  JSPARSE_CPU_ISA=$isa run_tests tests/kernels
+done
+wait $widest
