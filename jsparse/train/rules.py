@@ -283,7 +283,7 @@ def ftrl(
     Args:
         learning_rate: A scalar or an optax schedule.
         learning_rate_power: A weight's rate is `learning_rate * accumulator**learning_rate_power`.
-            Zero or less. Any value but -0.5 is several times slower.
+            Zero or less. -0.5, a square root, is the fastest.
         initial_accumulator_value: Where the sum of squared gradients starts.
         l1: The strength of the L1 penalty, which makes small weights exactly zero.
         l2: The strength of the L2 penalty.

@@ -96,6 +96,18 @@ def test_instructions_equal_jax(group, implementation):
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+def test_powers_are_accurate_over_the_whole_range(implementation, rng):
+    exponents = rng.uniform(-9, 9, (64, 500)).astype(np.float32)
+    bases = (2 ** (rng.uniform(-126, 126, (64, 500)) / np.maximum(1, abs(exponents)))).astype("f")
+    update = jax.jit(functools.partial(update_rows, lambda g, w: [w**g]))
+    (actual,) = update(
+        [bases], RowTerms(np.arange(64, dtype=np.int32), exponents), Clock(STEP, None)
+    )
+    tolerance = 2**-23 if jax.default_backend() == "cpu" else 1e-6
+    np.testing.assert_allclose(actual, bases.astype(np.float64) ** exponents, rtol=tolerance)
+
+
 @pytest.mark.parametrize(
     "function",
     [

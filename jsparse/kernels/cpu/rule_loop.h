@@ -4,6 +4,7 @@
 #pragma once
 
 #include "loops.h"
+#include "power.h"
 #include "vectors.h"
 
 namespace jsparse {
@@ -68,6 +69,7 @@ void WriteWholeRows(const RowRule<Real>& rule, const UpdatedArray& array, const 
 template <Op kOp, typename Real>
 void EvaluateAll(Real* __restrict result, const Real* a, const Real* b, const Real* c,
                  int64_t size) {
+  if constexpr (kOp == Op::kPower && std::is_same_v<Real, float>) return Powers(result, a, b, size);
   // Registers are padded to whole vectors, which pays unless each element is a library call.
   if (kOp != Op::kPower && kOp != Op::kExp && kOp != Op::kExpm1 && kOp != Op::kLog) {
     size = CeilDiv(size, kMaxLanes<Real>) * kMaxLanes<Real>;
