@@ -156,14 +156,14 @@ def with_pytorch(problem: Problem, make_optimizer: Any, device: str = "cpu") -> 
 pytorch_adagrad = functools.partial(torch.optim.Adagrad, eps=ADAGRAD_EPS)
 
 
-def with_fbgemm(problem: Problem) -> Trainer:
+def with_fbgemm(problem: Problem, rule: str = "EXACT_ADAGRAD") -> Trainer:
     """The table-batched op, whose backward pass holds the Adagrad update."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
     batches, offsets, targets = _flat_batches(problem)
     bag = tbe.SplitTableBatchedEmbeddingBagsCodegen(
         [(*problem.table.shape, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)],
-        optimizer=tbe.OptimType.EXACT_ADAGRAD,
+        optimizer=tbe.OptimType[rule],
         learning_rate=LEARNING_RATE,
         eps=ADAGRAD_EPS,
         bounds_check_mode=tbe.BoundsCheckMode.NONE,

@@ -180,7 +180,8 @@ def _zeros(capacity: int, grad: Any) -> Any:
     dtype = accumulator_dtype(grad.dtype)
     if not is_slices(grad):
         return jnp.zeros(grad.shape, dtype)
-    slots, id_dtype = min(capacity, grad.shape[0]), jax.eval_shape(lambda x: x.indices, grad).dtype
+    slots = min(capacity, grad.shape[0])
+    id_dtype = jax.dtypes.canonicalize_dtype(np.int32 if grad.shape[0] < 2**31 else np.int64)
     terms = RowTerms(jnp.full(slots, PADDING, id_dtype), jnp.zeros((slots, *grad.shape[1:]), dtype))
     return IndexedSlices._from_terms(terms, grad.shape)
 

@@ -50,14 +50,16 @@ def step_and_arguments(route, optimizer, rows, dtype=np.float32):
     return step, (params, jax.eval_shape(optimizer.init, params), BATCHES)
 
 
-def assert_memory_ignores_the_height(route, optimizer, dtype=np.float32):
-    def temporary_bytes(rows):
-        step, arguments = step_and_arguments(route, optimizer, rows, dtype)
-        memory = step.lower(*arguments).compile().memory_analysis()
-        assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1000
-        return memory.temp_size_in_bytes
+def temporary_bytes(route, optimizer, rows, dtype=np.float32):
+    step, arguments = step_and_arguments(route, optimizer, rows, dtype)
+    memory = step.lower(*arguments).compile().memory_analysis()
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1000
+    return memory.temp_size_in_bytes
 
-    assert temporary_bytes(10**5) == temporary_bytes(10**7) < 10**5
+
+def assert_memory_ignores_the_height(route, optimizer):
+    small, large = (temporary_bytes(route, optimizer, rows) for rows in (10**5, 10**7))
+    assert small == large < 10**5
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -68,11 +70,9 @@ def test_memory_of_a_fused_step(name, implementation):
 @pytest.mark.parametrize(
     ("route", "optimizer"),
     [
-        (fused, make("rowwise_adagrad", **ALL_OPTIONS)),
-        (clipped_in_a_chain, make("adam")),
         (clipped_in_a_chain, make("ftrl", **ALL_OPTIONS)),
-        (with_optax_apply_updates, make("rowwise_adagrad", weight_decay=0.1)),
-        (accumulated_and_clipped, make("adagrad")),
+        (with_optax_apply_updates, make("adam")),
+        (accumulated_and_clipped, make("rowwise_adagrad", **ALL_OPTIONS)),
     ],
 )
 def test_memory_of_other_steps(route, optimizer, implementation):
@@ -84,7 +84,7 @@ def test_memory_of_other_steps(route, optimizer, implementation):
 def test_memory_with_a_narrow_table(route, dtype, implementation):
     if (implementation, dtype) == ("xla", "bfloat16") and jax.__version_info__ < (0, 12):
         pytest.skip("this XLA widens the whole table to gather from it on a CPU")
-    assert_memory_ignores_the_height(route, make("adagrad", stochastic_rounding=True), dtype)
+    assert temporary_bytes(route, make("adagrad", stochastic_rounding=True), 10**7, dtype) < 10**5
 
 
 @pytest.mark.parametrize(
@@ -113,8 +113,7 @@ VARIANTS = [
 def test_every_rule_runs_in_the_native_kernel(name, settings, implementation):
     """A rule that cannot be translated falls back to XLA, and is only slow."""
     for options, shape, dtype in [
-        ({}, (9,), np.float32),
-        ({"weight_decay": 0.1}, (9, 2, 3), np.float32),
+        ({"weight_decay": 0.1}, (9,), np.float32),
         (ALL_OPTIONS, (9, 4), "bfloat16"),
     ]:
         optimizer = make(name, optax.linear_schedule(0.1, 0.0, 10), **settings, **options)

@@ -1,0 +1,110 @@
+"""A whole training step with each optimiser, against Adagrad's, and row-wise against FBGEMM's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchmarks import steps
+from benchmarks.arguments import parse_arguments
+from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE, Problem
+from benchmarks.timing import Row, print_table, race
+from benchmarks.training import ADAGRAD, BAG_LENGTH, BAGS, HEIGHT, make_problem, race_steps
+from jsparse import train
+
+PENALTIES = {"l1": 1e-3, "l2": 1e-3}
+DECAY = {"weight_decay": 1e-2, "catch_up_decay": True}
+BOUNDS = {"gradient_bounds": (-1.0, 1.0), "weight_bounds": (-1.0, 1.0)}
+ROWWISE = train.rowwise_adagrad(LEARNING_RATE, eps=ADAGRAD_EPS)
+
+
+class ThroughUpdates:
+    """Takes an optax transformation's steps in optax's way."""
+
+    def __init__(self, transformation: Any) -> None:
+        self.init, self._update = transformation.init, transformation.update
+
+    def apply(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, state = self._update(grads, state, params)
+        return train.apply_updates(params, updates), state
+
+
+class Clipped:
+    """Clips the gradient, then takes Adagrad's fused step."""
+
+    init = ADAGRAD.init
+
+    def apply(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        return ADAGRAD.apply(train.clip_by_global_norm(1.0).update(grads, None)[0], state, params)
+
+
+RULES = {
+    "sgd": train.sgd(1e-5),
+    "sgd, Nesterov": train.sgd(1e-5, 0.9, nesterov=True),
+    "keras_momentum": train.keras_momentum(1e-5),
+    "proximal_sgd": train.proximal_sgd(1e-5, **PENALTIES),
+    "rowwise_adagrad": ROWWISE,
+    "rowwise_adagrad, catch-up decay": train.rowwise_adagrad(LEARNING_RATE, **DECAY),
+    "adagrad, catch-up decay and bounds": train.adagrad(LEARNING_RATE, **DECAY, **BOUNDS),
+    "proximal_adagrad": train.proximal_adagrad(LEARNING_RATE, **PENALTIES),
+    "adagrad_da": train.adagrad_da(LEARNING_RATE, **PENALTIES),
+    "ftrl": train.ftrl(LEARNING_RATE, **PENALTIES),
+    "ftrl, power -0.3": train.ftrl(LEARNING_RATE, -0.3, **PENALTIES),
+    "adadelta": train.adadelta(LEARNING_RATE),
+    "rmsprop": train.rmsprop(LEARNING_RATE),
+    "rmsprop, centred, momentum": train.rmsprop(LEARNING_RATE, centered=True, momentum=0.9),
+    "adam": train.adam(LEARNING_RATE),
+    "adamw": train.adamw(LEARNING_RATE),
+    "amsgrad": train.amsgrad(LEARNING_RATE),
+}
+ROUTES = {
+    "adagrad, clipped": Clipped(),
+    "adagrad, update and apply_updates": ThroughUpdates(ADAGRAD),
+    "adagrad, clipped in optax.chain": ThroughUpdates(
+        optax.chain(train.clip_by_global_norm(1.0), ADAGRAD)
+    ),
+}
+
+
+def count_passes(optimizer: Any, problem: Problem) -> float:
+    """The lookup reads a row once; the update reads and writes it in the table and in the state."""
+    state = jax.eval_shape(optimizer.init, problem.table)
+    return 3 + 2 * sum(x.size for x in jax.tree.leaves(state)) / problem.table.size
+
+
+def rows(only: str) -> Iterator[Row]:
+    problem = make_problem(64)
+    adagrad = steps.with_jsparse(problem, ADAGRAD).step
+
+    def against_adagrad(optimizer: Any, problem: Problem = problem) -> dict[str, float]:
+        ours = steps.with_jsparse(problem, optimizer).step
+        return race({"jsparse": ours, "our Adagrad": adagrad}, rounds=5)
+
+    for work, optimizer in RULES.items():
+        if only in work:
+            seconds, passes = against_adagrad(optimizer), count_passes(optimizer, problem)
+            expected = seconds["our Adagrad"] * passes / count_passes(ADAGRAD, problem)
+            note = (
+                f"{passes:.0f} passes over a row, each {seconds['jsparse'] / expected:.2f}x as long"
+            )
+            yield Row(work, seconds, note=note)
+    for work, optimizer in ROUTES.items():
+        if only in work:
+            yield Row(work, against_adagrad(optimizer))
+    if only in (work := "adagrad, bfloat16 with stochastic rounding"):
+        narrow = problem._replace(table=problem.table.astype(jnp.bfloat16))
+        rounding = train.adagrad(LEARNING_RATE, stochastic_rounding=True)
+        yield Row(work, against_adagrad(rounding, narrow))
+    if only in (work := "rowwise_adagrad against FBGEMM"):
+        trainers = {
+            "jsparse": steps.with_jsparse(problem, ROWWISE),
+            "FBGEMM": steps.with_fbgemm(problem, "EXACT_ROWWISE_ADAGRAD"),
+        }
+        yield Row(work, race_steps(problem, trainers))
+
+
+if __name__ == "__main__":
+    title = f"Optimisers: {HEIGHT:,} x 64, {BAGS:,} bags of {BAG_LENGTH} Zipf ids"
+    print_table(title, rows(parse_arguments(__doc__).only))
