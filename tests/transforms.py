@@ -65,7 +65,8 @@ def check_transforms(function, examples, rng, *, lowers_for_tpu=True):
         pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(direction), strict=True)
         assert_close(sum(np.vdot(gradient[k], x) for gradient, x in pairs), slopes[k], 1e-4)
     if lowers_for_tpu:
-        text = jax.export.export(mapped, platforms=["tpu"])(reals, others).mlir_module()
+        with jax.threefry_partitionable(False):  # JAX's own generator then counts in 32 bits too.
+            text = jax.export.export(mapped, platforms=["tpu"])(reals, others).mlir_module()
         text = re.sub(r" loc\(.*\)$", "", text, flags=re.MULTILINE)
         assert not re.findall(r"custom_call @(?:jsparse|\w*callback)\w*", text)
         assert not _WIDE_RESULT.findall(text)

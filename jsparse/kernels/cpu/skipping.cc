@@ -7,7 +7,6 @@
 
 #include <algorithm>
 
-#include "pages.h"
 #include "parallel.h"
 
 namespace jsparse {
@@ -183,7 +182,6 @@ ffi::Error SkippingMatmul(ffi::ThreadPool pool, Buffer left, Buffer right, Buffe
   if (Rows(*ends) < nonzeros.NumBlocks()) {
     return ffi::Error::InvalidArgument("jsparse: too little room for the non-zeros");
   }
-  AskForHugePages({*out, *items});
   const auto product = Strided<float>::Of(*out, out_is_transposed);
   const int64_t columns = out->dimensions()[!out_is_transposed];
   DispatchMatrix(left, left_is_transposed,
