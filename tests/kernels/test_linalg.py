@@ -108,6 +108,18 @@ def corrupted(rng, arrays):
     return tree.unflatten(leaves)
 
 
+def refusals(rng, run, *arrays):
+    """How often, in 300 runs on corrupted arrays, a kernel said so. The rest just return."""
+    refused = 0
+    for _ in range(300):
+        try:
+            jax.block_until_ready(run(*corrupted(rng, arrays)))
+        except Exception as error:
+            assert "is corrupt" in str(error)
+            refused += 1
+    return refused
+
+
 def test_a_corrupt_analysis_stays_in_bounds(rng, implementation):
     a = tensor(grid_laplacian(14, np.float32))
     structure = jsparse.analyze_cholesky(a)._structure
@@ -121,14 +133,7 @@ def test_a_corrupt_analysis_stays_in_bounds(rng, implementation):
         x = cholesky.solve_factored(factor, panels, jnp.ones((196, 2)))
         return x, jax.vjp(factorize, a.values)[1](tangent)
 
-    refused = 0
-    for _ in range(300):
-        try:
-            jax.block_until_ready(run(*corrupted(rng, (structure.places, structure.panels))))
-        except Exception as error:
-            assert "analysis is corrupt" in str(error)
-            refused += 1
-    assert 0 < refused < 300
+    assert 0 < refusals(rng, run, structure.places, structure.panels) < 300
 
 
 def test_corrupt_layouts_stay_in_bounds(rng, implementation):
@@ -148,6 +153,4 @@ def test_corrupt_layouts_stay_in_bounds(rng, implementation):
             triangular.substitute(left.by_row, a.values, jnp.ones(16), jnp.ones((16, 2)), True),
         )
 
-    sound = jax.tree.leaves(run(plan._patterns))
-    results = (jax.tree.leaves(run(corrupted(rng, plan._patterns))) for _ in range(300))
-    assert sum(not all(map(np.array_equal, result, sound)) for result in results) > 50
+    assert 0 < refusals(rng, run, plan._patterns) < 300

@@ -13,7 +13,7 @@ Triangle = Any
 
 _WIDEST_PANEL = 64
 # What these cost, in multiplications. They decide when zeros are worth storing.
-_COST_OF_PANEL = 12_000
+_COST_OF_PANEL = 3000
 _COST_OF_STORED_NUMBER = 200
 _COST_OF_SCATTERED_NUMBER = 10
 

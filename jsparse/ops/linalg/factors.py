@@ -149,8 +149,12 @@ def _check_hermitian(
     """Compares `A z` and `A^H z`, with `A` scaled to a unit diagonal."""
     pattern, order = Pattern(structure.rows, structure.cols), len(diagonal)
     scales = read_rows(lax.rsqrt(jnp.abs(diagonal)), structure.ranks)
-    z = (scales * _probe(order, scales.dtype)).astype(values.dtype)
-    skew = spmm(values, z, pattern, order) - spmm(values, z, pattern.transposed(), order).conj()
+    z = scales * _probe(order, scales.dtype)
+    # A is Hermitian just if the real matrix Re A + Im A is the transpose of Re A - Im A.
+    plus, minus = values, values
+    if jnp.iscomplexobj(values):
+        plus, minus = values.real + values.imag, values.real - values.imag
+    skew = spmm(plus, z, pattern, order) - spmm(minus, z, pattern.transposed(), order)
     errors = jnp.abs(skew) * scales
     errors = jnp.where(jnp.isfinite(errors), errors, 0)  # The check of the pivots speaks of those.
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -105,13 +106,14 @@ class Krylov(Method):
         def precondition(x: Array) -> Array:
             return x if inverse is None else inverse * x
 
+        multiply = _multiplier(matrix)
         if self.name != "gmres":
-            return solver(matrix.__matmul__, b, maxiter=self.maxiter, M=precondition)[0]
+            return solver(multiply, b, maxiter=self.maxiter, M=precondition)[0]
         # On the right, so that the residual that it minimises is the true one.
         restart = max(1, min(self.restart, self.maxiter, len(b)))
         cycles = math.ceil(self.maxiter / restart)
         options = {"restart": restart, "maxiter": cycles, "solve_method": "incremental"}
-        return precondition(solver(lambda y: matrix @ precondition(y), b, **options)[0])
+        return precondition(solver(lambda y: multiply(precondition(y)), b, **options)[0])
 
     def _blocks(self, x: Array) -> Array:
         return jnp.abs(x).reshape(-1, self.shape[-1])
@@ -132,3 +134,17 @@ def _in_row_order(matrix: Matrix, order: int) -> Matrix:
     rows = take_rows(matrix.pattern.spelled_out()[0], layout.slots, PADDING)
     pattern = Pattern(rows, layout.sources, layout._replace(slots=None))
     return Matrix(pattern, values_of(layout, matrix.values))
+
+
+def _multiplier(matrix: Matrix) -> Callable[[Array], Array]:
+    """The native products are real, and two of them beat a complex one in XLA."""
+    if not jnp.iscomplexobj(matrix.values):
+        return matrix.__matmul__
+    real, imag = (Matrix(matrix.pattern, part) for part in (matrix.values.real, matrix.values.imag))
+
+    def multiply(x: Array) -> Array:
+        parts = jnp.stack([x.real, x.imag], axis=1)
+        (real_real, real_imag), (imag_real, imag_imag) = (real @ parts).T, (imag @ parts).T
+        return lax.complex(real_real - imag_imag, real_imag + imag_real)
+
+    return multiply

@@ -1,10 +1,8 @@
 """Turns a batched, broadcast product of sparse tensors into one product of two matrices."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -32,21 +30,19 @@ class _Numbers(NamedTuple):
     coordinates: Array | None  # Those of each number. None: a number is a row-major position.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Operands:
+class Operands(NamedTuple):
     """Two matrices, and what the rows and the columns of their product stand for."""
 
     a: Pattern
     b: Pattern
     row_coordinates: Array | None
     col_coordinates: Array | None
-    sizes: Shape = dataclasses.field(metadata={"static": True})
+    sizes: Shape
     # The axes of the result, which has `shape`, that make up a row and a column.
-    row_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    col_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    index_dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    row_axes: tuple[int, ...]
+    col_axes: tuple[int, ...]
+    shape: tuple[int, ...]
+    index_dtype: np.dtype
 
     def result_indices(self, pairs: Array) -> Array:
         """From `[slots, 2]` rows and columns to coordinates of the result."""

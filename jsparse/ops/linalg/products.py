@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple, get_args
 
 import jax
@@ -86,53 +85,63 @@ def sparse_sparse_matmul(
     """
     flags = _Flags.checked(transpose_a, transpose_b, adjoint_a, adjoint_b)
     require_choice(on_error, get_args(OnError), "on_error")
+    if capacity is not None:
+        require_countable(capacity := as_size(capacity, "capacity"))
     with use_implementation(implementation):
-        operands, offsets, count, capacity = _measure(a, b, flags, capacity)
-        indices, values = _multiply(a.values, b.values, operands, offsets, flags, capacity)
-    result = SparseTensor._unchecked(indices, values, operands.shape)
-    return guard_overflow(result, count, _safe_bound(operands), on_error)
+        offsets, count, bound = _measure(a, b, flags, needs_size=capacity is None)
+        size = _default_capacity(count, bound) if capacity is None else capacity
+        result = _multiply(a, b, offsets, flags, size)
+    return guard_overflow(result, count, bound, on_error)
 
 
 def _measure(
-    a: SparseTensor, b: SparseTensor, flags: _Flags, capacity: int | None
-) -> tuple[Operands, Array, Any, int]:
-    """The operands as matrices, the product's row offsets, its number of entries and of slots."""
-    patterns = [
-        SparseTensor._unchecked(x.indices, None, x.shape, x._layouts)
-        for x in (require_sparse(a, "a"), require_sparse(b, "b"))
-    ]
-    if capacity is not None:
-        capacity = as_size(capacity, "capacity")
-        require_countable(capacity)
-        operands, offsets, count = _count(*patterns, flags)
-        return operands, offsets, count, capacity
+    a: SparseTensor, b: SparseTensor, flags: _Flags, needs_size: bool
+) -> tuple[Array, Any, int]:
+    """The product's row offsets, its number of entries, and a bound on that."""
+    left, right = _pattern_alone(a, "a"), _pattern_alone(b, "b")
     # Patterns that a jitted function closes over are as good as any outside it.
-    is_known = is_concrete(patterns)
+    is_known = needs_size and is_concrete(left, right)
     with jax.ensure_compile_time_eval() if is_known else contextlib.nullcontext():
-        operands, offsets, count = _count(*patterns, flags)
-    if is_known:
-        require_countable(count := int(count))
-        return operands, offsets, count, count
-    if (bound := _safe_bound(operands)) > _LARGEST_DEFAULT_CAPACITY:
+        offsets, bound = _count(left, right, flags)
+    if not is_known:
+        return offsets, offsets[-1], bound.entries
+    require_countable(count := int(np.asarray(offsets)[-1]))
+    return offsets, count, count
+
+
+def _pattern_alone(x: SparseTensor, name: str) -> SparseTensor:
+    return SparseTensor._unchecked(require_sparse(x, name).indices, None, x.shape, x._layouts)
+
+
+def _default_capacity(count: Any, bound: int) -> int:
+    if is_concrete(count):
+        return int(count)
+    if bound > _LARGEST_DEFAULT_CAPACITY:
         raise ValueError(
             f"The indices are traced, and the product may have up to {bound} entries. Pass "
             "capacity= to sparse_sparse_matmul, or call plan_matmul outside jit."
         )
-    return operands, offsets, count, bound
+    return bound
 
 
-def _safe_bound(operands: Operands) -> int:
-    rows, _, cols = operands.sizes
-    return min(min(rows, operands.a.slots) * min(cols, operands.b.slots), math.prod(operands.shape))
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Bound:
+    entries: int
+
+
+def _operands(a: SparseTensor, b: SparseTensor, flags: _Flags) -> Operands:
+    a = matrix_transpose(a) if flags.transpose_a or flags.adjoint_a else a
+    b = matrix_transpose(b) if flags.transpose_b or flags.adjoint_b else b
+    return as_matrices(a, b)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _count(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Operands, Array, Array]:
-    a = matrix_transpose(a) if flags.transpose_a or flags.adjoint_a else a
-    b = matrix_transpose(b) if flags.transpose_b or flags.adjoint_b else b
-    operands = as_matrices(a, b)
-    offsets = product_offsets(operands.a, operands.b, operands.sizes)
-    return operands, offsets, offsets[-1]
+def _count(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Array, _Bound]:
+    operands = _operands(a, b, flags)
+    rows, _, cols = operands.sizes
+    bound = min(rows, a.capacity) * min(cols, b.capacity)
+    return product_offsets(operands.a, operands.b, operands.sizes), _Bound(bound)
 
 
 def _factors(a: Array, b: Array, flags: _Flags) -> tuple[Array, Array, np.dtype]:
@@ -142,13 +151,18 @@ def _factors(a: Array, b: Array, flags: _Flags) -> tuple[Array, Array, np.dtype]
     return a.conj() if flags.adjoint_a else a, b.conj() if flags.adjoint_b else b, dtype
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _multiply(
-    a: Array, b: Array, operands: Operands, offsets: Array, flags: _Flags, capacity: int
-) -> tuple[Array, Array]:
-    a, b, dtype = _factors(a, b, flags)
-    pairs, values = product_entries(a, b, operands.a, operands.b, offsets, operands.sizes, capacity)
-    return operands.result_indices(pairs), values.astype(dtype)
+    a: SparseTensor, b: SparseTensor, offsets: Array, flags: _Flags, capacity: int
+) -> SparseTensor:
+    operands = _operands(a, b, flags)
+    left, right, dtype = _factors(a.values, b.values, flags)
+    pairs, values = product_entries(
+        left, right, operands.a, operands.b, offsets, operands.sizes, capacity
+    )
+    return SparseTensor._unchecked(
+        operands.result_indices(pairs), values.astype(dtype), operands.shape
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -165,7 +179,7 @@ class MatmulPlan:
         MatmulPlan(shape=(3, 3), capacity=1)
     """
 
-    _operand_indices: tuple[Array, Array]
+    _operand_indices: tuple[Array, ...]
     _indices: Array
     _patterns: Patterns
     _sizes: Shape = dataclasses.field(metadata={"static": True})
@@ -237,20 +251,24 @@ def plan_matmul(
         SparseTensor(float32[3, 3], capacity=1, {(0, 2): 20.0})
     """
     flags = _Flags.checked(transpose_a, transpose_b, adjoint_a, adjoint_b)
-    if not is_concrete(require_sparse(a, "a").indices, require_sparse(b, "b").indices):
+    left, right = _pattern_alone(a, "a"), _pattern_alone(b, "b")
+    if not is_concrete(left, right):
         raise TypeError(
             "The indices are traced, but a plan's size depends on them. Call plan_matmul outside "
             "jit, or pass capacity= to sparse_sparse_matmul."
         )
-    operands, offsets, _, capacity = _measure(a, b, flags, None)
+    offsets, capacity, _ = _measure(a, b, flags, needs_size=True)
     with jax.ensure_compile_time_eval():
-        indices, patterns = _plan(operands, offsets, capacity)
-    shapes = (a.shape, b.shape, operands.shape)
-    return MatmulPlan((a.indices, b.indices), indices, patterns, operands.sizes, shapes, flags)
+        plan = _plan(left, right, offsets, flags, capacity)
+    return dataclasses.replace(plan, _operand_indices=(a.indices, b.indices))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _plan(operands: Operands, offsets: Array, capacity: int) -> tuple[Array, Patterns]:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _plan(
+    x: SparseTensor, y: SparseTensor, offsets: Array, flags: _Flags, capacity: int
+) -> MatmulPlan:
+    """The plan, but for the operands' indices, which `jit` would copy."""
+    operands = _operands(x, y, flags)
     a, b, (rows, inner, cols) = operands.a, operands.b, operands.sizes
     left, right = (jnp.ones(pattern.slots, np.float32) for pattern in (a, b))
     pairs, _ = product_entries(left, right, a, b, offsets, operands.sizes, capacity)
@@ -260,4 +278,5 @@ def _plan(operands: Operands, offsets: Array, capacity: int) -> tuple[Array, Pat
     patterns = (
         with_rows(x.transposed(), *s).transposed() for x, s in zip((a, b, c), shapes, strict=True)
     )
-    return operands.result_indices(pairs), Patterns(*patterns)
+    indices, ends = operands.result_indices(pairs), (x.shape, y.shape, operands.shape)
+    return MatmulPlan((), indices, Patterns(*patterns), operands.sizes, ends, flags)

@@ -8,6 +8,7 @@ target_include_directories(jsparse_cpu SYSTEM PRIVATE "${EIGEN_SITE}/cmeel.prefi
 target_sources(jsparse_cpu PRIVATE
   cholesky.cc
   cholesky_solve.cc
+  compressed.cc
   panels.cc
   spgemm.cc
   symbolic.cc

@@ -1,75 +1,41 @@
-// Reads a matrix in compressed rows, trusting none of its integers.
+// A matrix in compressed rows. Its integers are checked once, so that inner loops need no checks.
 #pragma once
 
+#include <optional>
+#include <vector>
+
+#include "../parallel.h"
 #include "scalars.h"
 
 namespace jsparse {
 
-// The three arrays of a `Layout`.
-struct LayoutOperands {
-  Buffer offsets, sources, slots;
+struct Compressed {
+  const int32_t* offsets;
+  const int32_t* sources;
+  const int32_t* slots;  // Null: position k has slot k.
+  int64_t rows, columns, num_slots;
 
-  bool IsSound() const {
-    return AreInt32({offsets, sources, slots}) && Count(offsets) > 0 &&
-           (Count(slots) == 0 || Count(slots) == Count(sources));
+  // Nothing, unless the three arrays are a `Layout` of a matrix with this many columns and slots.
+  static std::optional<Compressed> Checked(ffi::ThreadPool& pool, Buffer offsets, Buffer sources,
+                                           Buffer slots, int64_t columns, int64_t num_slots);
+
+  int64_t entries() const { return offsets[rows]; }
+  Range Entries(int64_t row) const { return {offsets[row], offsets[row + 1]}; }
+  int64_t Slot(int64_t position) const { return slots ? slots[position] : position; }
+
+  // The value at each position. If the slots are in another order, `room` gets a copy.
+  template <typename T>
+  const T* InOrder(const T* values, std::vector<T>& room) const {
+    if (!slots) return values;
+    room.resize(entries());
+    for (size_t k = 0; k < room.size(); ++k) room[k] = values[slots[k]];
+    return room.data();
   }
 };
 
 inline ffi::Error CorruptLayout() {
   return ffi::Error::InvalidArgument("jsparse: the plan or the prepared matrix is corrupt");
 }
-
-class Compressed {
- public:
-  // The matrix has `columns` columns, and `values` has a number for each slot.
-  Compressed(const LayoutOperands& layout, int64_t columns, Buffer values)
-      : offsets_{Data<int32_t>(layout.offsets), Count(layout.offsets) - 1, Count(layout.sources),
-                 1},
-        sources_(Data<int32_t>(layout.sources)),
-        slots_(Data<int32_t>(layout.slots)),
-        columns_(columns),
-        num_slots_(Count(values)) {}
-
-  const RowOffsets& offsets() const { return offsets_; }
-  int64_t rows() const { return offsets_.rows; }
-  int64_t columns() const { return columns_; }
-
-  // Calls `visit(column)` for each entry of the row.
-  template <typename Visit>
-  JSPARSE_INLINE void ForEachColumn(int64_t row, const Visit& visit) const {
-    const Range entries = offsets_.Entries(row);
-    for (int64_t k = entries.begin; k < entries.end; ++k) {
-      if (const int64_t column = sources_[k]; InRange(column, columns_)) visit(column);
-    }
-  }
-
-  // Calls `visit(column, slot)` for each entry of the row.
-  template <typename Visit>
-  JSPARSE_INLINE void ForEach(int64_t row, const Visit& visit) const {
-    const Range entries = offsets_.Entries(row);
-    if (entries.size() == 0) return;
-    // A row's slots ascend, so its ends tell whether they are consecutive.
-    const int64_t first = Slot(entries.begin), last = Slot(entries.end - 1);
-    if (last - first + 1 == entries.size() && first >= 0 && last < num_slots_) {
-      const int32_t* const sources = sources_ + entries.begin;
-      for (int64_t k = 0; k < entries.size(); ++k) {
-        if (const int64_t column = sources[k]; InRange(column, columns_)) visit(column, first + k);
-      }
-      return;
-    }
-    for (int64_t k = entries.begin; k < entries.end; ++k) {
-      const int64_t column = sources_[k], slot = Slot(k);
-      if (InRange(column, columns_) && InRange(slot, num_slots_)) visit(column, slot);
-    }
-  }
-
- private:
-  int64_t Slot(int64_t position) const { return slots_ ? slots_[position] : position; }
-
-  RowOffsets offsets_;
-  const int32_t *sources_, *slots_;
-  int64_t columns_, num_slots_;
-};
 
 template <typename Binding>
 auto BindLayout(Binding&& binding) {

@@ -46,6 +46,21 @@ struct Product {
   static constexpr int kParts = kIsComplex<T> ? 2 : 1;
   static constexpr int64_t kTileRows = 48 / kParts, kTileColumns = 64 / kParts;
 
+  static constexpr int64_t kFewProducts = 16 * kParts;
+
+  void RunPlainly(Block<T> target, const int32_t* target_rows,
+                  const int32_t* target_columns) const {
+    for (int64_t j = 0; j < columns; ++j) {
+      for (int64_t k = 0; k < depth; ++k) {
+        const T plain = right.data[j * right.column_step + k * right.depth_step];
+        const T weight = right.conjugated ? Conj(plain) : plain;
+        for (int64_t i = 0; i < rows; ++i) {
+          target(At(target_rows, i), At(target_columns, j)) -= Times(left(i, k), weight);
+        }
+      }
+    }
+  }
+
   // Complex operands are read as real ones with twice the rows, and twice the columns.
   void RunOnParts(Range some_rows, Range some_columns, Block<Real> out, bool from_zero) const {
     const RealProduct<Real> product{
@@ -84,7 +99,8 @@ struct Product {
 template <typename T>
 void Product<T>::SubtractFrom(Block<T> target, const int32_t* target_rows,
                               const int32_t* target_columns) const {
-  if (rows == 0 || columns == 0 || depth == 0) return;
+  if (rows * columns * depth <= kFewProducts)
+    return RunPlainly(target, target_rows, target_columns);
   if constexpr (!kIsComplex<T>) {
     if (!target_rows && !target_columns) return RunOnParts({0, rows}, {0, columns}, target, false);
   }
