@@ -77,7 +77,7 @@ def _factor(
         nudges = 1e-12 * np.random.default_rng(0).uniform(1, 2, order)
         nearby = matrix + scipy.sparse.csc_array((nudges, (pivot_rows, np.arange(order))))
         return _worst_pivot(scipy.sparse.linalg.splu(nearby))._replace(pivot=0)
-    if not _least_singular_value(lu, values.dtype) > np.finfo(dtype).eps:
+    if _is_singular(matrix, lu, float(np.finfo(dtype).eps)):
         return _worst_pivot(lu)
     return _Factor(lu, *scales)
 
@@ -103,10 +103,18 @@ def _equilibrate(matrix: Any) -> list[ndarray]:
     return scales
 
 
-def _least_singular_value(lu: Any, dtype: np.dtype) -> float:
-    """An upper bound, by a step of inverse iteration, which is close if the value is tiny."""
-    x = lu.solve(np.random.default_rng(0).uniform(-1, 2, lu.shape[0]).astype(dtype))
-    return float(1 / np.linalg.norm(lu.solve(x / np.linalg.norm(x), "H")))
+def _is_singular(matrix: Any, lu: Any, eps: float) -> bool:
+    """Whether rounding could explain the least singular value, which inverse iteration finds.
+
+    The factorisation's rounding is relative to the whole matrix, and the entries', by `eps`, to
+    each of them. So a graded matrix in single precision may have a far smaller one.
+    """
+    right = lu.solve(np.random.default_rng(0).uniform(-1, 2, lu.shape[0]).astype(matrix.dtype))
+    right /= np.linalg.norm(right)
+    left = lu.solve(right, "H")  # Its length is one over that value.
+    in_factor = np.finfo(np.float64).eps * np.linalg.norm(left)
+    in_entries = eps * np.abs(left) @ (abs(matrix) @ np.abs(right))
+    return not (in_factor < 1 and in_entries < 1)
 
 
 def _worst_pivot(lu: Any) -> _BadPivot:

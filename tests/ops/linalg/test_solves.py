@@ -114,6 +114,11 @@ def test_lu_names_a_bad_pivot(rows, message):
     assert np.isnan(jsparse.solve(full(rows), jnp.ones(3), on_error="nan")).all()
 
 
+def test_lu_takes_a_graded_matrix_whose_solution_rounding_hardly_moves():
+    growing = jsparse.diags([1.0, -2.0], [0, -1], (30, 30))
+    assert jsparse.solve(growing, np.eye(30)[0]).tolist() == [2**k for k in range(30)]
+
+
 def test_a_false_declaration_is_refused():
     with pytest.raises(ValueError, match="not Hermitian"):
         jsparse.solve(full([[2, 1], [1.01, 2]]), jnp.ones(2), positive_definite=True)
