@@ -33,7 +33,8 @@ def host_kernel(
     def through_host(platform: str, *operands: Any, **params: Any) -> Any:
         is_native = native and platform != "cpu" and backends.host_library()
         run = functools.partial(natively if is_native else with_numpy, **params)
-        return _call_back(run, result_types(*operands, **params), operands)
+        call = _call_on_buffers if platform == "cpu" else _call_from_accelerator
+        return call(run, result_types(*operands, **params), operands)
 
     kernel = Kernel(
         name,
@@ -45,7 +46,21 @@ def host_kernel(
     return kernel
 
 
-def _call_back(run: Callable[..., Any], types: Any, operands: Any) -> Any:
+def _call_on_buffers(run: Callable[..., Any], types: Any, operands: Any) -> Any:
+    """Calls `run` on NumPy views of the CPU's buffers.
+
+    `pure_callback` would have a thread of XLA copy large ones, and hangs if none is free.
+    """
+    from jax.experimental.buffer_callback import buffer_callback
+
+    def fill(context: Any, outputs: Any, *buffers: Any) -> None:
+        results = run(*jax.tree.map(np.asarray, buffers))
+        jax.tree.map(lambda out, result: np.copyto(np.asarray(out), result), outputs, results)
+
+    return buffer_callback(fill, types)(*operands)
+
+
+def _call_from_accelerator(run: Callable[..., Any], types: Any, operands: Any) -> Any:
     """Calls `run` on NumPy arrays.
 
     They travel as 32-bit words. A callback may run on a thread that a `jax.enable_x64` context

@@ -94,6 +94,17 @@ def test_lu_pivots_and_scales_and_its_gradient_reuses_the_factor(rng, x64, monke
     assert len(calls) == 1
 
 
+def test_large_solves_on_the_host_may_occupy_every_thread():
+    a = jsparse.diags([-1.0, 4.0, -1.0], [-1, 0, 1], (20_000, 20_000))
+
+    @jax.jit
+    def run(a, b):
+        return [jsparse.solve(a, scale * b, on_error="nan")[10_000] for scale in range(1, 10)]
+
+    for _ in range(3):
+        assert_close(np.array(run(a, jnp.full(20_000, 2.0))), np.arange(1, 10))
+
+
 def full(rows):
     dense = np.float32(rows)
     return jsparse.SparseTensor(np.argwhere(np.ones_like(dense)), dense.ravel(), dense.shape)
