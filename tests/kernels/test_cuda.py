@@ -192,7 +192,7 @@ def every_op(xp, g, w, state, norm, idle):
     state = xp.where(g > 0, xp.maximum(state, -g), xp.minimum(state, xp.abs(g)))
     scale = xp.abs(state / xp.sqrt(1 + norm)).sum()
     flags = xp.where(g <= 1, state, w) + xp.where(g == 0, w, norm) + xp.where(g != 2, idle, w)
-    w = w * 0.5**idle - xp.sign(g) * xp.log(1 + xp.exp(-scale)) + flags
+    w = w * 0.5**idle - xp.sign(g) * xp.log(2 + xp.exp(-scale) + xp.expm1(-norm)) + flags
     return [w, state, norm, idle]
 
 
