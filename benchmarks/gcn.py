@@ -14,9 +14,9 @@ import optax
 import scipy.sparse
 import torch
 
-import jsparse
 from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import read_graph
+from benchmarks.matmul import prepared, torch_csr
 from benchmarks.timing import Row, print_table, race, require_equal
 
 FEATURES, CLASSES, LEARNING_RATE = 64, 16, 0.01
@@ -59,7 +59,7 @@ def with_jsparse(problem: Problem) -> Epoch:
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(weights, updates), state, grads
 
-    adjacency = jsparse.prepare(jsparse.SparseTensor.from_scipy(problem.adjacency))
+    adjacency = prepared(problem.adjacency)
     data = (adjacency, jnp.asarray(problem.features), jnp.asarray(problem.labels))
     weights, state = problem.weights, optimizer.init(problem.weights)
 
@@ -85,9 +85,7 @@ class _SymmetricProduct(torch.autograd.Function):
 
 
 def with_pytorch(problem: Problem, multiply: Callable[..., Any]) -> Epoch:
-    matrix = problem.adjacency
-    ids = (torch.tensor(x, dtype=torch.int32) for x in (matrix.indptr, matrix.indices))
-    adjacency = torch.sparse_csr_tensor(*ids, matrix.data, matrix.shape, check_invariants=True)
+    adjacency = torch_csr(problem.adjacency)
     features, labels = torch.tensor(problem.features), torch.tensor(problem.labels)
     weights = [torch.tensor(x, requires_grad=True) for x in problem.weights]
     optimizer = torch.optim.Adam(weights, LEARNING_RATE, fused=True)

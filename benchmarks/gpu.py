@@ -21,6 +21,7 @@ from jax.experimental.sparse import BCOO, BCSR
 import jsparse
 from benchmarks import steps
 from benchmarks.inputs import random_matrix, zipf_ids
+from benchmarks.matmul import compiled, dense_operand, torch_csr, with_gradients
 from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE, Problem, Trainer, to_torch
 from benchmarks.timing import Row, copy_rate, print_table, race, require_equal, traffic
 
@@ -123,25 +124,18 @@ def step_rows(only: str, shrink: int) -> Iterator[Row]:
 def product_in_jax(multiply: Any, matrix: Any, values: Any, x: Any, cotangent: Any) -> Any:
     """`multiply(matrix, values, x)`, with both its gradients unless `cotangent` is None."""
 
-    @jax.jit
-    def product(matrix: Any, values: Any, x: Any, cotangent: Any) -> Any:
-        out, pull_back = jax.vjp(functools.partial(multiply, matrix), values, x)
-        return [out] if cotangent is None else [out, *pull_back(cotangent)]
-
-    run = functools.partial(product, *jax.device_put((matrix, values, x, cotangent)))
+    if cotangent is None:
+        run = compiled(lambda *operands: [multiply(*operands)], matrix, values, x)
+    else:
+        run = compiled(with_gradients(multiply), matrix, values, x, cotangent)
     return run, run()
 
 
 def product_in_pytorch(matrix: Any, transposed: Any, x: Any, cotangent: Any) -> Any:
     """With the transpose made beforehand and the gradients by hand, which beats autograd."""
     move = functools.partial(to_torch, device=torch_device())
-    a, a_transposed = (
-        torch.sparse_csr_tensor(
-            move(m.indptr), move(m.indices), move(m.data.astype(x.dtype)), m.shape
-        )
-        for m in (matrix, transposed)
-    )
     x, cotangent = move(x), None if cotangent is None else move(cotangent)
+    a, a_transposed = (torch_csr(m).to(x.device, x.dtype) for m in (matrix, transposed))
 
     def run() -> Any:
         if cotangent is None:
@@ -162,7 +156,7 @@ def make_matrix(power_law: bool, shrink: int) -> tuple[scipy.sparse.csr_array, A
 
 def product_row(work: str, matrices: Any, width: int, dtype: np.dtype, gradients: bool) -> Row:
     matrix, transposed, prepared = matrices
-    x, cotangent = np.random.default_rng(0).random((2, matrix.shape[0], width), np.float32) - 0.5
+    x, cotangent = (dense_operand(matrix.shape[0], width, seed) for seed in (0, 1))
     operands = (matrix.data.astype(dtype), x.astype(dtype), cotangent.astype(dtype))
     operands = operands if gradients else (*operands[:2], None)
     hints: Any = {"shape": matrix.shape, "indices_sorted": True, "unique_indices": True}
@@ -199,7 +193,6 @@ def main() -> None:
     parser.add_argument("--only", default="", help="measure only the rows whose names hold this")
     parser.add_argument("--shrink", type=int, default=1, help="divide the sizes by this")
     args = parser.parse_args()
-    torch.sparse.check_sparse_tensor_invariants.disable()
     jax.config.update("jax_bcoo_cusparse_lowering", True)
     title = (
         f"{jax.devices()[0].device_kind}, which copies {copy_rate() / 1e9:,.0f} GB/s: a table of "
