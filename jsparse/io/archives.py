@@ -52,7 +52,14 @@ def read_npz(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
 
 
 def write_npz(path: FilePath, sp_input: SparseTensor) -> None:
-    """Writes a matrix, all or nothing, for `scipy.sparse.load_npz`."""
+    """Writes a matrix, all or nothing, for `scipy.sparse.load_npz`.
+
+    Example:
+        >>> import scipy.sparse
+        >>> jsparse.io.write_npz("identity.npz", jsparse.eye(3))
+        >>> scipy.sparse.load_npz("identity.npz").nnz
+        3
+    """
     import scipy.sparse
 
     matrix = scipy_matrix(sp_input)
@@ -96,6 +103,11 @@ def load(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
     Args:
         path: The file.
         max_bytes: A file that would unpack to more is refused. The default is 8 GiB.
+
+    Example:
+        >>> jsparse.io.save("identity.jsparse", jsparse.eye(3, dtype=jnp.bfloat16))
+        >>> print(jsparse.io.load("identity.jsparse").dtype)
+        bfloat16
     """
     with _checked_archive(path, max_bytes) as (file, names), np.load(file) as arrays:
         header = json.loads(arrays["header"].tobytes()) if "header.npy" in names else {}

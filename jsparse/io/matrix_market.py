@@ -121,7 +121,13 @@ def _with_mirror_image(
 
 
 def write_matrix_market(path: FilePath, sp_input: SparseTensor) -> None:
-    """Writes a matrix, all or nothing. A suffix of .gz, .bz2 or .xz compresses it."""
+    """Writes a matrix, all or nothing. A suffix of .gz, .bz2 or .xz compresses it.
+
+    Example:
+        >>> jsparse.io.write_matrix_market("identity.mtx.gz", jsparse.eye(3))
+        >>> jsparse.io.read_matrix_market("identity.mtx.gz").shape
+        (3, 3)
+    """
     import scipy.io
 
     matrix = scipy_matrix(sp_input)

@@ -66,7 +66,14 @@ class _EncodedLines:
 def write_svmlight(
     path: FilePath, sp_input: SparseTensor, labels: Any, *, zero_based: bool = False
 ) -> None:
-    """Writes a matrix and its labels, all or nothing. A suffix of .gz, .bz2 or .xz compresses."""
+    """Writes a matrix and its labels, all or nothing. A suffix of .gz, .bz2 or .xz compresses.
+
+    Example:
+        >>> import pathlib
+        >>> jsparse.io.write_svmlight("identity.svm", jsparse.eye(2), [1, -1])
+        >>> pathlib.Path("identity.svm").read_text().splitlines()
+        ['1 1:1', '-1 2:1']
+    """
     dump = require("sklearn.datasets").dump_svmlight_file
     matrix, labels = scipy_matrix(sp_input).tocsr(), np.asarray(labels)
     if labels.shape != matrix.shape[:1]:

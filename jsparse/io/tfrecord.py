@@ -72,7 +72,13 @@ def _read_file(path: FilePath, max_record_bytes: int) -> Iterator[bytes]:
 
 
 def write_tfrecord(path: FilePath, records: Iterable[bytes]) -> None:
-    """Streams records to a TFRecord file, all or nothing. A suffix of .gz compresses it."""
+    """Streams records to a TFRecord file, all or nothing. A suffix of .gz compresses it.
+
+    Example:
+        >>> jsparse.io.write_tfrecord("a.tfrecord", map(jsparse.io.serialize_example, [{"y": 1}]))
+        >>> len(list(jsparse.io.read_tfrecord("a.tfrecord")))
+        1
+    """
     checksum = _masked_crc()
     with replacing_compressed(path) as file:
         for number, record in enumerate(records):

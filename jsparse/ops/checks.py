@@ -65,8 +65,8 @@ def as_size(value: Any, name: str) -> int:
         size = operator.index(value)
     except TypeError:
         raise TypeError(
-            f"`{name}` sets a shape, so it must be an integer that is known outside jit, but is "
-            f"{value!r}. Pass a Python integer, or mark the argument as static."
+            f"`{name}` must be an integer that is known outside jit, but is {value!r}. Pass a "
+            "Python integer, or mark the argument as static."
         ) from None
     if size < 0:
         raise ValueError(f"`{name}` is {size}, but may not be negative.")

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import PADDING, accumulator_dtype, flatten_coordinates, take_rows
+from jsparse.indexing import PADDING, flatten_coordinates, take_rows
 from jsparse.kernels import group, sum_by_row
+from jsparse.kernels.axis_sums import axis_sums
 from jsparse.kernels.group import MOST_SLOTS
 from jsparse.ops.capacity import compact, fit
 from jsparse.ops.checks import as_axes, require_rank, require_real, require_sparse
@@ -19,8 +20,11 @@ from jsparse.ops.elementwise import astype
 from jsparse.ops.failures import OnError
 from jsparse.ops.ordering import sum_duplicates, sum_in_place
 from jsparse.ops.segments import segment_extreme, segment_softmax
-from jsparse.ops.slots import all_coordinates
+from jsparse.ops.shapes import expand_dims
+from jsparse.ops.slots import all_coordinates, project
 from jsparse.tensor import SparseTensor
+
+Axes = tuple[int, ...]
 
 
 def reduce_sum(
@@ -149,65 +153,54 @@ def _reduce(
     if kind != "sum":
         require_real(tensor, "sp_input")
     axes = tuple(range(rank)) if axis is None else as_axes(axis, rank)
+    kept = tuple(k for k in range(rank) if k not in axes)
+    shape = tuple(
+        n if k in kept else 1 for k, n in enumerate(tensor.shape) if keepdims or k in kept
+    )
+    if kind == "sum" and tensor.dtype == bool:
+        tensor = astype(tensor, np.int32)
     if not is_sparse:
-        return _to_array(tensor, kind, axes, bool(keepdims))
-    result, count = _to_tensor(tensor, kind, axes, bool(keepdims))
+        return _to_array(tensor, kind, kept, shape)
+    result, count = _to_tensor(tensor, kind, kept, shape)
     return fit(result, count, capacity, on_error, tensor.capacity)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _to_array(tensor: SparseTensor, kind: str, axes: tuple[int, ...], keepdims: bool) -> Array:
-    values, indices, shape = _terms(tensor, kind, axes, keepdims)
+def _to_array(tensor: SparseTensor, kind: str, kept: Axes, shape: tuple[int, ...]) -> Array:
     if math.prod(shape) > MOST_SLOTS:
-        return to_dense(_to_tensor(tensor, kind, axes, keepdims)[0])
-    positions = flatten_coordinates(indices, (1, *shape))
-    return _combine(kind, values, positions, math.prod(shape)).reshape(shape)
+        return to_dense(_to_tensor(tensor, kind, kept, shape)[0])
+    return _flat_result(tensor, kind, kept)[0].reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _to_tensor(
-    tensor: SparseTensor, kind: str, axes: tuple[int, ...], keepdims: bool
+    tensor: SparseTensor, kind: str, kept: Axes, shape: tuple[int, ...]
 ) -> tuple[SparseTensor, Array]:
-    values, indices, shape = _terms(tensor, kind, axes, keepdims)
-    size = math.prod(shape)
-    if size <= tensor.capacity:  # A dense result is then no larger, and needs no sort.
-        positions = flatten_coordinates(indices, (1, *shape))
-        has_terms = sum_by_row(jnp.ones(len(values), np.float32), positions, size) > 0
-        coordinates = all_coordinates(shape).astype(indices.dtype)
-        dense = _combine(kind, values, positions, size)
+    if math.prod(shape) <= max(1, tensor.capacity):  # No larger than the input, and needs no sort.
+        dense, has_terms = _flat_result(tensor, kind, kept)
+        coordinates = all_coordinates(shape).astype(tensor.indices.dtype)
         return compact(SparseTensor._unchecked(coordinates, dense, shape), has_terms)
-    groups = group(indices, (1, *shape))
-    reduced = _combine(kind, take_rows(values, groups.order), groups.numbers, len(values))
-    return SparseTensor._unchecked(groups.distinct_keys()[:, 1:], reduced, shape), groups.size
-
-
-def _terms(
-    tensor: SparseTensor, kind: str, axes: tuple[int, ...], keepdims: bool
-) -> tuple[Array, Array, tuple[int, ...]]:
-    """The values to reduce, their coordinates in the result, and its shape.
-
-    The coordinates have a leading 0, or -1 for padding, which rank 0 could not mark otherwise.
-    """
+    terms = project(tensor if kind == "sum" else sum_duplicates(tensor)[0], kept)
+    for axis in range(tensor.ndim) if len(shape) == tensor.ndim else ():
+        terms = terms if axis in kept else expand_dims(terms, axis)
     if kind == "sum":
-        tensor = astype(tensor, np.int32) if tensor.dtype == bool else tensor
-        is_term = tensor.entry_mask()
-    else:
-        tensor, count = sum_duplicates(tensor)
-        is_term = jnp.arange(tensor.capacity, dtype=np.int32) < count
-    leading = jnp.where(is_term, 0, PADDING).astype(tensor.indices.dtype)
-    kept = [axis for axis in range(tensor.ndim) if keepdims or axis not in axes]
-    columns = [leading if axis in axes else tensor.indices[:, axis] for axis in kept]
-    shape = tuple(1 if axis in axes else tensor.shape[axis] for axis in kept)
-    return tensor.values, jnp.stack([leading, *columns], axis=1), shape
+        return sum_duplicates(terms)
+    groups = group(terms.indices, shape)
+    values = take_rows(terms.values, groups.order)
+    extremes = segment_extreme(values, groups.numbers, len(values), kind == "max", 0)
+    return SparseTensor._unchecked(groups.distinct_keys(), extremes, shape), groups.size
 
 
-def _combine(kind: str, values: Array, ids: Array, count: int) -> Array:
-    if kind != "sum":
-        return segment_extreme(values, ids, count, kind == "max", 0)
-    if count == 1:  # XLA adds in a tree, which rounds less than one long chain.
-        terms = jnp.where(ids == 0, values, 0)
-        return terms.sum(dtype=accumulator_dtype(values.dtype), keepdims=True).astype(values.dtype)
-    return sum_by_row(values, ids, count)
+def _flat_result(tensor: SparseTensor, kind: str, kept: Axes) -> tuple[Array, Array]:
+    """The dense result as a vector, and which of its elements have any terms."""
+    if kind == "sum":
+        return axis_sums(tensor.indices, tensor.values, tensor.shape, kept)
+    values, is_first = sum_in_place(tensor)
+    rest = project(tensor, kept)
+    places = jnp.where(is_first, flatten_coordinates(rest.indices, rest.shape), PADDING)
+    size = math.prod(rest.shape)
+    has_terms = sum_by_row(jnp.ones(len(places), np.float32), places, size) > 0
+    return segment_extreme(values, places, size, kind == "max", 0), has_terms
 
 
 def softmax(sp_input: SparseTensor) -> SparseTensor:

@@ -38,6 +38,19 @@ def test_reductions_match_numpy(draw):
             assert_coalesced(result, has_entries)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((3000, 40), 1), ((9, 700, 8), 1)])
+def test_large_sums_keep_entries_that_are_zero(implementation, rng, shape, axis):
+    a = messy_tensor(rng, shape, entries=140_001, dtype=np.int32, padding=100)
+    indices, values = np.array(a.indices), np.array(a.values, np.float32)
+    indices[indices[:, 0] == 1] = -1
+    values[indices[:, 0] == 2] = -0.0
+    a = SparseTensor(jax.numpy.asarray(indices), values, shape)
+    result = jax.jit(lambda a: jsparse.reduce_sum_sparse(a, axis))(a)
+    expected, has_entries = reduced("sum", a, axis, False)
+    assert_close(result, expected, 0)
+    assert_coalesced(result, has_entries)
+
+
 def test_softmax_matches_numpy(draw):
     a = draw()
     a = jsparse.expand_dims(a, 0) if a.ndim == 1 else a

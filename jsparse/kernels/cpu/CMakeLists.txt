@@ -6,6 +6,7 @@ if(JSPARSE_SANITIZE)
 endif()
 
 add_library(jsparse_cpu MODULE
+  axis_sums.cc
   compress.cc
   example_lists.cc
   group.cc
@@ -20,7 +21,7 @@ add_library(jsparse_cpu MODULE
 )
 
 function(add_loops isa)
-  add_library(loops_${isa} OBJECT loops.cc skipping_loop.cc)
+  add_library(loops_${isa} OBJECT loops.cc skipping_loop.cc linalg/dense_loops.cc)
   target_compile_definitions(loops_${isa} PRIVATE JSPARSE_ISA=${isa})
   target_compile_options(loops_${isa} PRIVATE ${ARGN})
   target_link_libraries(jsparse_cpu PRIVATE loops_${isa})

@@ -1,9 +1,10 @@
-// Huge pages for large results.
+// The first touch of a large result, whose page faults can cost more than its arithmetic.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 
-#include "../common/operands.h"
+#include "parallel.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -23,6 +24,15 @@ inline void AskForHugePages([[maybe_unused]] std::initializer_list<Buffer> buffe
     if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
   }
 #endif
+}
+
+inline void FillWithZeros(ffi::ThreadPool& pool, Buffer buffer) {
+  constexpr int64_t kBytesPerTask = 1 << 20;
+  AskForHugePages({buffer});
+  const int64_t bytes = buffer.size_bytes();
+  Chunks{bytes, NumWorkers(pool, bytes / kBytesPerTask)}.ForEach(pool, [&](int64_t, Range range) {
+    std::fill_n(Data<char>(buffer) + range.begin, range.size(), 0);
+  });
 }
 
 }  // namespace jsparse

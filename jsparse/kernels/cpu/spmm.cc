@@ -1,4 +1,5 @@
 // out[row[k]] += w[k] * x[col[k]] on compressed rows. `spmm.py` defines the result.
+#include "pages.h"
 #include "row_tasks.h"
 
 namespace jsparse {
@@ -9,6 +10,7 @@ ffi::Error Spmm(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buffer slo
   const bool is_bfloat16 = out->element_type() == ffi::BF16;
   const int64_t row_bytes = Width(*out) * ffi::ByteWidth(out->element_type());
   char* const out_bytes = Data<char>(*out);
+  AskForHugePages({*out});
   const RowSumOperands operands{offsets, sources, slots, weights, x, *partials, piece_length};
   return operands.Dispatch([&](const auto& sums) {
     DispatchIsa([&](auto loops) {

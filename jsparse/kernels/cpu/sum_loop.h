@@ -63,6 +63,11 @@ void SumColumns(const RowSums<T, Index> sums, Range rows, Range columns, Destina
         const uintptr_t address = reinterpret_cast<uintptr_t>(x) + upcoming * row_bytes;
         Prefetch(address, kBytes);
         if (may_straddle) Prefetch(address + last_byte, 1);
+        // A transposed product reads its weights out of order too.
+        if (sums.weights && sums.slots) {
+          const uintptr_t slot = sums.slots[Min(k + kMostEntriesAhead, last_entry)];
+          Prefetch(reinterpret_cast<uintptr_t>(sums.weights) + slot * sizeof(Real), 1);
+        }
         const int64_t source = sums.sources[k];
         if (InRange(source, sums.x_rows)) sum.Add(sums.Weight(k), x + source * sums.width);
       }

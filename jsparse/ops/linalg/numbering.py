@@ -109,8 +109,8 @@ def _number(parts: list[tuple[SparseTensor, list[int]]], slots: int) -> _Numbers
         dtype = np.result_type(*(x.indices.dtype for x, _ in parts))
         keys = jnp.concatenate([pick_axes(x, axes).astype(dtype) for x, axes in parts])
         groups = group(keys, bounds)
-        numbers = jnp.zeros_like(groups.numbers).at[groups.order].set(groups.numbers)
-        ids = jnp.split(numbers, np.cumsum([x.capacity for x, _ in parts[:-1]], dtype=int))
+        ends = np.cumsum([x.capacity for x, _ in parts[:-1]], dtype=int)
+        ids = jnp.split(groups.numbers_by_slot(), ends)
         bound, coordinates = len(keys), groups.distinct_keys()
     masked = [jnp.where(x.entry_mask(), i, PADDING) for (x, _), i in zip(parts, ids, strict=True)]
     return _Numbers([i.astype(np.int32) for i in masked], bound, coordinates)

@@ -14,16 +14,3 @@ target_sources(jsparse_cpu PRIVATE
   symbolic.cc
   triangular.cc
 )
-
-function(add_dense_loops isa)
-  add_library(dense_${isa} OBJECT dense_loops.cc)
-  target_compile_definitions(dense_${isa} PRIVATE JSPARSE_ISA=${isa})
-  target_compile_options(dense_${isa} PRIVATE ${ARGN})
-  target_link_libraries(jsparse_cpu PRIVATE dense_${isa})
-endfunction()
-
-add_dense_loops(kBaseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_dense_loops(kAvx2 -mavx2 -mfma)
-  add_dense_loops(kAvx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-endif()

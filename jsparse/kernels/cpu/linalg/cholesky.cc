@@ -1,6 +1,6 @@
 // Left-looking supernodal Cholesky, its derivative and that derivative's adjoint.
 // `cholesky_numpy.py` defines the results.
-#include "pages.h"
+#include "../pages.h"
 #include "panels.h"
 
 namespace jsparse {

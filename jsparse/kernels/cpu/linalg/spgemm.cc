@@ -2,7 +2,7 @@
 // `spgemm_xla.py` defines the results.
 #include "column_sorter.h"
 #include "compressed.h"
-#include "pages.h"
+#include "../pages.h"
 
 namespace jsparse {
 namespace {
@@ -157,8 +157,7 @@ ffi::Error SpgemmEntries(ffi::ThreadPool pool, Buffer a_offsets, Buffer a_source
   if (!a || !b || a->rows == 0 || Count(a_offsets) != Count(offsets)) return CorruptLayout();
   const RowOffsets result{Data<int32_t>(offsets), a->rows, capacity, 1};
   int32_t* const coordinates = Data<int32_t>(*indices);
-  PreferHugePages(*indices);
-  PreferHugePages(*values);
+  AskForHugePages({*indices, *values});
   return DispatchScalar(*values, [&](auto value) {
     using T = decltype(value);
     std::vector<T> a_room, b_room;
@@ -186,7 +185,7 @@ ffi::Error SpgemmPlanned(ffi::ThreadPool pool, Buffer a_offsets, Buffer a_source
                                      Count(sampled ? given : *out));
   if (!a || !b || !c || a->rows != c->rows) return CorruptLayout();
   const bool has_padding = (sampled ? a : c)->entries() < Count(*out);
-  has_padding ? FillWithZeros(pool, *out) : PreferHugePages(*out);
+  has_padding ? FillWithZeros(pool, *out) : AskForHugePages({*out});
   return DispatchScalar(*out, [&](auto value) {
     using T = decltype(value);
     std::vector<T> a_room, b_room;

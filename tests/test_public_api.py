@@ -1,0 +1,103 @@
+"""The promised surface. Lines of `public_api.txt` may gain optional arguments, but none may go.
+
+After adding a name or an argument, run this file to write the list anew.
+"""
+
+import functools
+import importlib
+import inspect
+from pathlib import Path
+
+import pytest
+
+import jsparse
+
+LISTING = Path(__file__).with_name("public_api.txt")
+MODULES = ["jsparse", "jsparse.io", "jsparse.sets", "jsparse.train", "jsparse.nnx"]
+OPERATORS = [
+    "abs",
+    "add",
+    "call",
+    "getitem",
+    "len",
+    "matmul",
+    "mul",
+    "neg",
+    "radd",
+    "rmatmul",
+    "rmul",
+    "rsub",
+    "sub",
+    "truediv",
+]
+
+
+def public_objects(module_name):
+    if module_name == "jsparse.nnx":
+        importlib.import_module(module_name)
+    module = functools.reduce(getattr, module_name.split(".")[1:], jsparse)
+    objects = {f"{module_name}.{name}": getattr(module, name) for name in module.__all__}
+    return {name: x for name, x in objects.items() if not inspect.ismodule(x)}
+
+
+def describe_call(function):
+    """The signature without annotations, whose spelling depends on the versions of libraries."""
+    parameters = [
+        x.replace(annotation=x.empty) for x in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def describe_class(name, cls):
+    own = [base for base in cls.__mro__ if base.__module__.startswith("jsparse")]
+    # Some are only ever made by jsparse, and one has Flax's constructor.
+    is_made_by_users = name.rpartition(".")[2] not in (
+        "CholeskyAnalysis",
+        "Linear",
+        "MatmulPlan",
+        "Tables",
+        "Unigrams",
+    )
+    constructor = cls.__new__ if issubclass(cls, tuple) else cls.__init__
+    yield name + (describe_call(constructor) if is_made_by_users else "")
+    for member in sorted({member for base in own for member in vars(base)}):
+        is_hidden = member.startswith(("_", "tree_")) and member.strip("_") not in OPERATORS
+        value = inspect.getattr_static(cls, member)
+        if not is_hidden and isinstance(value, property):
+            yield f"{name}.{member}"
+        elif not is_hidden and (inspect.isfunction(value) or isinstance(value, classmethod)):
+            is_plain_operator = member.startswith("_") and member != "__call__"
+            call = "" if is_plain_operator else describe_call(getattr(cls, member))
+            yield f"{name}.{member}{call}"
+
+
+def describe(module_name):
+    for name, x in public_objects(module_name).items():
+        yield from describe_class(name, x) if inspect.isclass(x) else [name + describe_call(x)]
+
+
+@pytest.fixture(params=MODULES)
+def module_name(request):
+    if request.param == "jsparse.nnx":
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return request.param
+
+
+def test_signatures_are_the_listed_ones(module_name):
+    sections = {
+        x.split("\n")[0]: x.split("\n")[1:] for x in LISTING.read_text().strip().split("\n\n")
+    }
+    assert list(describe(module_name)) == sections[f"[{module_name}]"]
+
+
+def test_every_function_has_an_example(module_name):
+    functions = {k: x for k, x in public_objects(module_name).items() if not inspect.isclass(x)}
+    assert [name for name, x in functions.items() if ">>>" not in x.__doc__] == []
+
+
+def test_every_op_is_exported():
+    assert {*jsparse.ops.__all__, *jsparse.ops.linalg.__all__} <= set(jsparse.__all__)
+
+
+if __name__ == "__main__":
+    LISTING.write_text("\n\n".join("\n".join([f"[{x}]", *describe(x)]) for x in MODULES) + "\n")
