@@ -6,6 +6,7 @@ After adding a name or an argument, run this file to write the list anew.
 import functools
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -14,22 +15,9 @@ import jsparse
 
 LISTING = Path(__file__).with_name("public_api.txt")
 MODULES = ["jsparse", "jsparse.io", "jsparse.sets", "jsparse.train", "jsparse.nnx"]
-OPERATORS = [
-    "abs",
-    "add",
-    "call",
-    "getitem",
-    "len",
-    "matmul",
-    "mul",
-    "neg",
-    "radd",
-    "rmatmul",
-    "rmul",
-    "rsub",
-    "sub",
-    "truediv",
-]
+OPERATOR = re.compile(r"__(abs|call|getitem|len|neg|r?(add|matmul|mul|sub|truediv))__")
+# Only jsparse makes these, or they have Flax's constructor.
+WITHOUT_CONSTRUCTOR = {"CholeskyAnalysis", "Linear", "MatmulPlan", "Tables", "Unigrams"}
 
 
 def public_objects(module_name):
@@ -42,26 +30,17 @@ def public_objects(module_name):
 
 def describe_call(function):
     """The signature without annotations, whose spelling depends on the versions of libraries."""
-    parameters = [
-        x.replace(annotation=x.empty) for x in inspect.signature(function).parameters.values()
-    ]
-    return str(inspect.Signature(parameters))
+    parameters = inspect.signature(function).parameters.values()
+    own = [x.replace(annotation=x.empty) for x in parameters if x.name not in ("self", "_cls")]
+    return str(inspect.Signature(own))
 
 
 def describe_class(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("jsparse")]
-    # Some are only ever made by jsparse, and one has Flax's constructor.
-    is_made_by_users = name.rpartition(".")[2] not in (
-        "CholeskyAnalysis",
-        "Linear",
-        "MatmulPlan",
-        "Tables",
-        "Unigrams",
-    )
     constructor = cls.__new__ if issubclass(cls, tuple) else cls.__init__
-    yield name + (describe_call(constructor) if is_made_by_users else "")
+    yield name + ("" if cls.__name__ in WITHOUT_CONSTRUCTOR else describe_call(constructor))
     for member in sorted({member for base in own for member in vars(base)}):
-        is_hidden = member.startswith(("_", "tree_")) and member.strip("_") not in OPERATORS
+        is_hidden = member.startswith(("_", "tree_")) and not OPERATOR.fullmatch(member)
         value = inspect.getattr_static(cls, member)
         if not is_hidden and isinstance(value, property):
             yield f"{name}.{member}"

@@ -13,6 +13,7 @@ from jsparse.kernels.backends import NATIVE_FLOATS, call_native
 from jsparse.kernels.group import MOST_NATIVE_COLUMNS, native_bounds
 from jsparse.kernels.primitive import Kernel
 from jsparse.kernels.products import sum_by_row
+from jsparse.kernels.spmm import THREAD_GAP
 
 _MOST_STRETCHES = 8
 _SHORTEST_STRETCH = 2**15
@@ -60,7 +61,7 @@ def _natively(
     results = [
         sums.update(dtype=wide),
         has_terms,
-        jax.ShapeDtypeStruct((stretches, sums.size), wide),
+        jax.ShapeDtypeStruct((stretches, sums.size + THREAD_GAP), wide),
     ]
     strides = np.zeros(len(bounds), np.int64)
     strides[list(kept)] = [math.prod(bounds[k] for k in kept if k > axis) for axis in kept]

@@ -16,6 +16,8 @@ from jsparse.kernels.pieces import Piece, fold_pieces, piece_length
 
 # The native kernels sum a row with more entries than this in pieces.
 LONG_ROW = 1024
+# Unused numbers between the sums of two threads, which must not share a cache line.
+THREAD_GAP = 48
 _WIDEST_NARROW = 4
 
 
@@ -99,6 +101,6 @@ def _scatter_narrow(weights: Array | None, x: Array, pattern: Pattern, num_rows:
     affordable = pattern.slots // (2 * out.size)
     stretches = 2 ** int(math.log2(max(1, min(8, affordable, pattern.slots // 2**15))))
     turns = 4 if affordable >= 4 * stretches and out.size <= 2**12 else 1
-    copies = (stretches, turns, out.size if stretches * turns > 1 else 0)
+    copies = (stretches, turns, out.size + THREAD_GAP if stretches * turns > 1 else 0)
     results = [out, jax.ShapeDtypeStruct(copies, out.dtype)]
     return call_native("cpu", "spmm_narrow", results, weights, x, pattern.rows, pattern.cols)[0]

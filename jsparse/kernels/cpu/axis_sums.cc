@@ -35,12 +35,12 @@ void AddStretch(const Keys<Index>& shared, const int64_t* shared_strides, const 
 }
 
 template <typename Real>
-void Total(const Real* copies, int64_t count, int64_t size, Range places, Real* __restrict sums,
+void Total(const Real* copies, int64_t count, int64_t stride, Range places, Real* __restrict sums,
            bool* __restrict has_terms) {
   using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
   std::fill(sums + places.begin, sums + places.end, 0);
   std::fill(has_terms + places.begin, has_terms + places.end, false);
-  for (int64_t stretch = 0; stretch < count; ++stretch, copies += size) {
+  for (int64_t stretch = 0; stretch < count; ++stretch, copies += stride) {
     for (int64_t i = places.begin; i < places.end; ++i) {
       sums[i] += copies[i];
       has_terms[i] |= BitCast<Bits>(copies[i]) != BitCast<Bits>(-Real{0});
@@ -52,20 +52,20 @@ ffi::Error AxisSums(ffi::ThreadPool pool, Buffer keys, Buffer values, Output sum
                     Output copies, ffi::Span<const int64_t> bounds,
                     ffi::Span<const int64_t> strides) {
   const Chunks stretches{Rows(keys), Rows(*copies)};
-  const int64_t size = Rows(*sums);
+  const int64_t size = Rows(*sums), stride = Width(*copies);
   return DispatchKeys(keys, bounds, [&](auto typed) {
     return DispatchFloat(values, [&](auto value) {
       using T = decltype(value);
       using Real = Accumulator<T>;
       stretches.ForEach(pool, [&](int64_t stretch, Range slots) {
-        Real* const own = Data<Real>(*copies) + stretch * size;
+        Real* const own = Data<Real>(*copies) + stretch * stride;
         std::fill_n(own, size, -Real{0});
         DispatchColumns(typed.columns, [&](auto known) {
           AddStretch<known>(typed, strides.begin(), Data<T>(values), slots, own);
         });
       });
       ChunkPerWorker(pool, size).ForEach(pool, [&](int64_t, Range places) {
-        Total(Data<Real>(*copies), stretches.count, size, places, Data<Real>(*sums),
+        Total(Data<Real>(*copies), stretches.count, stride, places, Data<Real>(*sums),
               Data<bool>(*has_terms));
       });
       return ffi::Error::Success();
@@ -81,7 +81,7 @@ JSPARSE_HANDLER(jsparse_axis_sums, AxisSums,
                     .Arg<Buffer>()  // values
                     .Ret<Buffer>()  // sums
                     .Ret<Buffer>()  // which of them have terms
-                    .Ret<Buffer>()  // [stretches, places] copies
+                    .Ret<Buffer>()  // [stretches, places or more] copies
                     .Attr<ffi::Span<const int64_t>>("bounds")
                     .Attr<ffi::Span<const int64_t>>("strides"));
 

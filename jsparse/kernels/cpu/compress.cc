@@ -1,4 +1,5 @@
 // Turns (row, column) pairs into compressed rows. `compress.py` defines the result.
+#include <limits>
 #include <numeric>
 
 #include "radix_sort.h"
@@ -17,6 +18,12 @@ struct Compression {
 
   bool IsEntry(int64_t slot) const {
     return InRange(rows[slot], num_rows) & InRange(cols[slot], num_cols);
+  }
+
+  Range WithoutPaddingAtEnds(Range range) const {
+    while (range.size() && !IsEntry(range.begin)) ++range.begin;
+    while (range.size() && !IsEntry(range.end - 1)) --range.end;
+    return range;
   }
 
   // Places an entry after one of row `previous`, and starts every row in between.
@@ -49,37 +56,73 @@ struct Survey {
   }
 };
 
+// Whether a stretch is in row order and has no padding. It is written so that it vectorises.
+template <typename Index>
+bool IsPlain(const Compression<Index> job, Range range) {
+  const Index last_col = Min<int64_t>(job.num_cols - 1, std::numeric_limits<Index>::max());
+  Index faults = !job.IsEntry(range.begin) | !job.IsEntry(range.end - 1);
+  for (int64_t slot = range.begin + 1; slot < range.end; ++slot) {
+    faults |=
+        (job.rows[slot] < job.rows[slot - 1]) | (job.cols[slot] < 0) | (job.cols[slot] > last_col);
+  }
+  return !faults;
+}
+
 template <typename Index>
 Survey TakeSurvey(const Compression<Index> job, Range range) {
-  Survey survey;
-  while (range.begin < range.end && !job.IsEntry(range.begin)) ++range.begin;
-  if (range.size()) survey.first_row = job.rows[range.begin];
-  for (int64_t slot = range.begin; slot < range.end; ++slot) {
-    if (!job.IsEntry(slot)) continue;
-    if (job.rows[slot] < survey.last_row) return {0, -1, -1, false};
-    survey.last_row = job.rows[slot];
-    ++survey.entries;
+  range = job.WithoutPaddingAtEnds(range);
+  if (range.size() == 0) return {};
+  Survey survey{range.size(), job.rows[range.begin], job.rows[range.end - 1]};
+  if (IsPlain(job, range)) return survey;
+  int64_t previous = survey.first_row;
+  for (int64_t slot = range.begin; slot < range.end && survey.sorted; ++slot) {
+    const bool is_entry = job.IsEntry(slot);
+    const int64_t row = is_entry ? job.rows[slot] : previous;
+    survey.sorted = std::exchange(previous, row) <= row;
+    survey.entries -= !is_entry;
   }
   return survey;
+}
+
+// Places the `count` entries of a stretch in row order, after those that `before` describes.
+template <typename Index>
+void PlaceSorted(const Compression<Index> job, Range range, const Survey& before, int64_t count) {
+  range = job.WithoutPaddingAtEnds(range);
+  int64_t position = before.entries, previous = before.last_row;
+  if (count < range.size()) {
+    for (int64_t slot = range.begin; slot < range.end; ++slot) {
+      const bool is_entry = job.IsEntry(slot);  // The next entry overwrites padding.
+      job.Place(position, slot, is_entry ? job.rows[slot] : previous, previous);
+      position += is_entry;
+    }
+    return;
+  }
+  std::copy_n(job.cols + range.begin, count, job.sources + position);
+  std::iota(job.slots + position, job.slots + position + count, static_cast<int32_t>(range.begin));
+  for (int64_t slot = range.begin; slot < range.end; ++slot) {
+    constexpr int64_t kLeap = 8;
+    while (slot + kLeap < range.end && job.rows[slot + kLeap] == previous) slot += kLeap;
+    while (previous < job.rows[slot]) job.offsets[++previous] = position + slot - range.begin;
+  }
 }
 
 // Batches and most matrices come in row order. Returns false, having done nothing, for the rest.
 template <typename Index>
 bool CompressIfSorted(ffi::ThreadPool& pool, const Compression<Index>& shared) {
-  const Chunks chunks = ChunkPerWorker(pool, shared.num_slots);
-  std::vector<Survey> before(chunks.count);
-  chunks.ForEach(pool,
-                 [&](int64_t chunk, Range range) { before[chunk] = TakeSurvey(shared, range); });
+  constexpr int64_t kSlotsPerOperation = 4;
+  const int64_t tasks = shared.num_slots / kSlotsPerOperation / kWorkPerTask;
+  const Chunks chunks{shared.num_slots, NumWorkers(pool, tasks)};
+  std::vector<Survey> own(chunks.count), before;
+  chunks.ForEach(pool, [&](int64_t chunk, Range range) { own[chunk] = TakeSurvey(shared, range); });
   Survey all;
-  for (Survey& survey : before) all.Append(std::exchange(survey, all));
+  for (const Survey& survey : own) {
+    before.push_back(all);
+    all.Append(survey);
+  }
   if (!all.sorted) return false;
 
   chunks.ForEach(pool, [&](int64_t chunk, Range range) {
-    const Compression<Index> job = shared;
-    int64_t position = before[chunk].entries, previous = before[chunk].last_row;
-    for (int64_t slot = range.begin; slot < range.end; ++slot) {
-      if (job.IsEntry(slot)) job.Place(position++, slot, job.rows[slot], previous);
-    }
+    PlaceSorted(shared, range, before[chunk], own[chunk].entries);
   });
   shared.Finish(all.entries, all.last_row);
   return true;

@@ -52,18 +52,29 @@ void DispatchIsa(Run&& run) {
 
 constexpr int64_t kCacheLine = 64;
 
+// How many rows of `bytes` each are asked for ahead of their use.
+JSPARSE_INLINE int64_t RowsAhead(int64_t bytes) {
+  constexpr int64_t kLinesAhead = 256, kMostRows = 96;
+  return Min(kMostRows, CeilDiv(kLinesAhead * kCacheLine, bytes));
+}
+
 // Takes an integer, since the address may come from an index that is out of range.
 JSPARSE_INLINE void Prefetch(uintptr_t address, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
   }
+  asm volatile("");  // GCC drops the calls of a function that only prefetches.
+}
+
+JSPARSE_INLINE uintptr_t RowAddress(const void* data, int64_t row, int64_t bytes) {
+  return reinterpret_cast<uintptr_t>(data) + static_cast<uintptr_t>(row) * bytes;
 }
 
 // Prefetches row `row` of an array whose rows take `bytes` each.
 JSPARSE_INLINE void PrefetchRow(const void* data, int64_t row, int64_t bytes) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data) + static_cast<uintptr_t>(row) * bytes;
+  const uintptr_t address = RowAddress(data, row, bytes);
   Prefetch(address, bytes);
-  if (bytes % kCacheLine) Prefetch(address + bytes - 1, 1);
+  if (bytes % kCacheLine && kCacheLine % bytes) Prefetch(address + bytes - 1, 1);
 }
 
 }  // namespace jsparse

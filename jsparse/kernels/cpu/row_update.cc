@@ -70,8 +70,9 @@ void Update(ffi::ThreadPool& pool, Loops loops, const RowSums<T, Index>& sums,
     int64_t prefetched = groups.begin;
     for (int64_t first = groups.begin; first < groups.end; first += tile_rows) {
       const int64_t end = Min(first + tile_rows, groups.end);
-      while (prefetched < Min(end + tile_rows, groups.end))
+      while (prefetched < Min(end + tile_rows, groups.end)) {
         PrefetchArrays(rule, id_of(prefetched++));
+      }
       for (int64_t group = first; group < end; ++group) ids[group - first] = id_of(group);
       const Tile<Real> tile{ids, end - first, registers[worker].data(), registers[worker].size()};
       loops.SumRows(sums, {first, end}, {tile.registers, false});

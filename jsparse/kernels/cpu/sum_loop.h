@@ -10,10 +10,6 @@ namespace {
 // Sums of more vectors than this would spill out of the registers.
 constexpr int kMaxVectors = kVectorBytes == 64 ? 16 : 8;
 
-// How many cache lines are asked for ahead of their use.
-constexpr int kLinesAhead = 256;
-constexpr int kMostEntriesAhead = 96;
-
 // The sum of one row over kVectors vectors of columns.
 template <int kLanes, int kVectors, typename Real>
 struct ColumnSum {
@@ -37,40 +33,49 @@ struct ColumnSum {
   }
 };
 
+// Not inlined into its dispatch, where the inner loop would be short of registers.
 template <int kLanes, int kVectors, typename T, typename Index>
-void SumColumns(const RowSums<T, Index> sums, Range rows, Range columns, Destination out) {
+__attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range rows, Range columns,
+                                          Destination out) {
   using Real = Accumulator<T>;
   constexpr int64_t kBytes = kLanes * kVectors * sizeof(T);
-  constexpr int64_t kAhead =
-      std::min<int64_t>(kMostEntriesAhead, kLinesAhead * kCacheLine / kBytes);
-  const T* const x = sums.x + columns.begin;
-  const int64_t row_bytes = sums.width * sizeof(T);
+  const uintptr_t x = reinterpret_cast<uintptr_t>(sums.x + columns.begin);
+  const uintptr_t row_bytes = (kLanes > 1 ? sums.width : 1) * sizeof(T);
   const bool may_straddle = row_bytes % kCacheLine && kCacheLine % row_bytes;
   const int64_t last_byte = columns.size() * sizeof(T) - 1;
-  const int64_t last_entry = sums.layout.entries - 1;
+  // Without weights, every entry reads the same one.
+  const Real one = 1, *const weights = sums.weights ? sums.weights : &one;
+  const int64_t weight_mask = sums.weights ? -1 : 0;
+  const int32_t* const slots = sums.weights ? sums.slots : nullptr;
 
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     ColumnSum<kLanes, kVectors, Real> sum;
     sum.last = columns.size() - kLanes;
     const Range entries = sums.layout.Entries(row);
+    const int64_t ahead = Min(RowsAhead(kBytes), sums.layout.entries - entries.end);
+    const auto add = [&](int64_t k, Real weight) __attribute__((always_inline)) {
+      // For single numbers the loop is so short that the processor runs far enough ahead itself.
+      if constexpr (kLanes > 1) {
+        const uintptr_t upcoming = x + sums.sources[k + ahead] * row_bytes;
+        Prefetch(upcoming, kBytes);
+        if (may_straddle) Prefetch(upcoming + last_byte, 1);
+      }
+      const int64_t source = sums.sources[k];
+      if (__builtin_expect(InRange(source, sums.x_rows), true)) {
+        sum.Add(weight, reinterpret_cast<const T*>(x + source * row_bytes));
+      }
+    };
     if (sums.layout.IsLong(entries)) {
       sums.layout.ForEachPiece(entries, [&](int64_t piece) __attribute__((always_inline)) {
         sum.Add(1, sums.partials + piece * sums.width + columns.begin);
       });
-    } else {
+    } else if (slots) {
       for (int64_t k = entries.begin; k < entries.end; ++k) {
-        const uintptr_t upcoming = sums.sources[Min(k + kAhead, last_entry)];
-        const uintptr_t address = reinterpret_cast<uintptr_t>(x) + upcoming * row_bytes;
-        Prefetch(address, kBytes);
-        if (may_straddle) Prefetch(address + last_byte, 1);
-        // A transposed product reads its weights out of order too.
-        if (sums.weights && sums.slots) {
-          const uintptr_t slot = sums.slots[Min(k + kMostEntriesAhead, last_entry)];
-          Prefetch(reinterpret_cast<uintptr_t>(sums.weights) + slot * sizeof(Real), 1);
-        }
-        const int64_t source = sums.sources[k];
-        if (InRange(source, sums.x_rows)) sum.Add(sums.Weight(k), x + source * sums.width);
+        PrefetchRow(weights, slots[k + ahead], sizeof(Real));
+        add(k, InRange(slots[k], sums.layout.entries) ? weights[slots[k]] : 0);
       }
+    } else {
+      for (int64_t k = entries.begin; k < entries.end; ++k) add(k, weights[k & weight_mask]);
     }
     const int64_t at = (row - rows.begin) * sums.width + columns.begin;
     if constexpr (std::is_same_v<Real, float>) {

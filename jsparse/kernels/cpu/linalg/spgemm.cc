@@ -1,8 +1,8 @@
 // Products of two sparse matrices, a row at a time in a dense accumulator (Gustavson's method).
 // `spgemm_xla.py` defines the results.
+#include "../pages.h"
 #include "column_sorter.h"
 #include "compressed.h"
-#include "../pages.h"
 
 namespace jsparse {
 namespace {
