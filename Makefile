@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNEL_SOURCES := CMakeLists.txt \
 	$(shell find jsparse/kernels -type f ! -name '*.py*' ! -name '*.so')
+# The CUDA kernels take minutes to compile, so they are built only where there is a GPU.
+CUDA ?= $(if $(shell command -v nvidia-smi),ON,OFF)
 BENCHMARKS := training matmul rules collection ops zero_skipping input linalg gcn
 
 .PHONY: demo test lint docs bench
@@ -29,8 +31,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml $(KERNEL_SOURCES) | $(BIN)/pip
-	@echo 'Installing jsparse and compiling its kernels, which takes a few minutes.'
-	$(BIN)/pip install --quiet --no-compile --editable .
+	@echo 'Installing jsparse and compiling its kernels, which takes a minute or two.'
+	$(BIN)/pip install --quiet --no-compile --editable . -C cmake.define.JSPARSE_CUDA=$(CUDA)
 	touch $@
 
 # jsparse is installed by now, so this only adds the extra's packages.

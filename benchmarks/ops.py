@@ -5,7 +5,7 @@ summed, unless the row says otherwise. jsparse and BCOO run under `jit`.
 """
 
 import functools
-import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from jax.experimental.sparse import BCOO
 
 import jsparse
 from benchmarks.arguments import parse_arguments
-from benchmarks.timing import Row, print_table, race, require_equal
+from benchmarks.timing import Contenders, Row, print_table, race, require_equal
 
 ENTRIES = 2_000_000
 ENTRIES_PER_ROW = 20
@@ -33,7 +33,7 @@ class Matrix(NamedTuple):
     scipy: Any
 
 
-def draw(entries, order, seed=0):
+def draw(entries: int, order: str, seed: int = 0) -> jsparse.SparseTensor:
     """`order` is "sorted", "shuffled", or "repeated": shuffled, with a quarter duplicates."""
     rng, side = np.random.default_rng(seed), entries // ENTRIES_PER_ROW
     positions = rng.choice(side * side, entries, replace=False)
@@ -47,7 +47,7 @@ def draw(entries, order, seed=0):
 
 
 @functools.cache
-def matrix(order, seed=0):
+def matrix(order: str, seed: int = 0) -> Matrix:
     ours, is_sorted = draw(ENTRIES, order, seed), order == "sorted"
     indices, values = np.array(ours.indices, np.int64), np.array(ours.values)
     flags = {"indices_sorted": is_sorted, "unique_indices": order != "repeated"}
@@ -62,15 +62,15 @@ def matrix(order, seed=0):
     )
 
 
-def jitted(function, *operands):
+def jitted(function: Callable[..., Any], *operands: Any) -> Callable[[], Any]:
     return functools.partial(jax.jit(function), *operands)
 
 
-def summed(bcoo):
+def summed(bcoo: BCOO) -> BCOO:
     return bcoo.sum_duplicates(nse=bcoo.nse, remove_zeros=False)
 
 
-def reorder():
+def reorder() -> Contenders:
     a = matrix("shuffled")
     return {
         "jsparse": jitted(jsparse.reorder, a.ours),
@@ -81,7 +81,7 @@ def reorder():
     }
 
 
-def coalesce():
+def coalesce() -> Contenders:
     a = matrix("repeated")
     return {
         "jsparse": jitted(jsparse.coalesce, a.ours),
@@ -92,7 +92,7 @@ def coalesce():
     }
 
 
-def transpose_unsorted():
+def transpose_unsorted() -> Contenders:
     a, as_coo = matrix("sorted"), matrix("sorted").scipy.tocoo()
     return {
         "jsparse": lambda: jsparse.transpose(a.ours),
@@ -102,7 +102,7 @@ def transpose_unsorted():
     }
 
 
-def transpose_sorted():
+def transpose_sorted() -> Contenders:
     a, as_csr = matrix("sorted"), matrix("sorted").torch.to_sparse_csr()
     return {
         "jsparse": jitted(lambda x: jsparse.reorder(x.T), a.ours),
@@ -114,7 +114,7 @@ def transpose_sorted():
     }
 
 
-def add(order):
+def add(order: str) -> Contenders:
     a, b = matrix(order), matrix(order, seed=1)
     in_order = tf.sparse.reorder if order == "shuffled" else lambda x: x
     contenders = {
@@ -130,7 +130,7 @@ def add(order):
     return contenders
 
 
-def reduce_sum(axis, is_sparse):
+def reduce_sum(axis: int, is_sparse: bool) -> Contenders:
     a, as_csr = matrix("sorted"), matrix("sorted").torch.to_sparse_csr()
     finish_torch = torch.Tensor.coalesce if is_sparse else torch.Tensor.to_dense
     finish_csr = (lambda x: x) if is_sparse else torch.Tensor.to_dense
@@ -145,7 +145,7 @@ def reduce_sum(axis, is_sparse):
     }
 
 
-def softmax():
+def softmax() -> Contenders:
     a = matrix("sorted")
     return {
         "jsparse": jitted(jsparse.softmax, a.ours),
@@ -169,7 +169,7 @@ WORK = {
 }
 
 
-def digest(result):
+def digest(result: Any) -> np.ndarray:
     """A vector that depends on every entry of any library's result."""
     if isinstance(result, torch.Tensor) and result.layout != torch.strided:
         result = result.to_sparse_coo().coalesce()
@@ -186,7 +186,7 @@ def digest(result):
     return result @ np.cos(np.arange(result.shape[1]))
 
 
-def against_peers(work):
+def against_peers(work: str) -> Row:
     contenders = WORK[work]()
     require_equal({name: digest(run()) for name, run in contenders.items()})
     seconds = race(contenders, rounds=3)
@@ -204,7 +204,7 @@ GROWTH = {
 }
 
 
-def print_growth(only):
+def print_growth(only: str) -> None:
     sizes = ENTRIES // 10, ENTRIES, 10 * ENTRIES
     operand = functools.cache(draw)
     print(f"\n### Ten times the entries: {', '.join(map('{:,}'.format, sizes))}\n")
@@ -223,24 +223,11 @@ def print_growth(only):
         print(f"| {work} |", *(", ".join(f"{x:.1f}" for x in cell) + " |" for cell in cells))
 
 
-def print_compile_times():
-    """XLA folds the operations on a captured tensor, which must not take long."""
-    a, x = jsparse.eye(10**6), np.ones(10**6, np.float32)
-    ways = {"an argument": (lambda a, x: a @ x, a, x), "a constant": (lambda x: a @ x, x)}
-    print("\n### Compiling a product with eye(10**6)\n\n| matrix | seconds |\n| --- | --- |")
-    for name, (function, *operands) in ways.items():
-        start = time.perf_counter()
-        jax.jit(function).lower(*operands).compile()
-        print(f"| {name} | {time.perf_counter() - start:.2f} |")
-
-
-def main():
+def main() -> None:
     only = parse_arguments(__doc__).only
     rows = (against_peers(work) for work in WORK if only in work)
     print_table(f"Ops on {ENTRIES:,} entries, {ENTRIES_PER_ROW} a row", rows)
     print_growth(only)
-    if only in "compiling":
-        print_compile_times()
 
 
 if __name__ == "__main__":
