@@ -7,6 +7,9 @@ KERNEL_SOURCES := CMakeLists.txt \
 CUDA ?= $(if $(shell command -v nvidia-smi),ON,OFF)
 BENCHMARKS := training matmul rules collection ops zero_skipping input linalg gcn
 
+# pip is told to write no bytecode, so Python must, or each test's subprocess parses JAX again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs bench
 
 demo: $(VENV)/extra.examples
