@@ -12,9 +12,20 @@ inline int64_t NumTasks(int64_t items, int64_t width) {
   return Max<int64_t>(1, Min(items, items * CeilDiv(width, kWidthPerOperation) / kWorkPerTask));
 }
 
+// One vectorised pass, which is quicker than searching for every piece.
+inline bool MayHaveLongRows(const RowOffsets& layout) {
+  const uint32_t* const offsets = reinterpret_cast<const uint32_t*>(layout.offsets);
+  const uint32_t longest = Min<int64_t>(layout.piece_length, INT32_MAX);
+  int found = 0;
+  for (int64_t row = 0; row < layout.rows; ++row)
+    found |= offsets[row + 1] - offsets[row] > longest;
+  return found;
+}
+
 // Fills `sums.partials` for the long rows.
 template <typename Loops, typename T, typename Index>
 void SumPieces(ffi::ThreadPool& pool, Loops, const RowSums<T, Index>& sums) {
+  if (!MayHaveLongRows(sums.layout)) return;
   std::vector<std::pair<int64_t, Range>> pieces;
   for (int64_t piece = 0; piece < sums.layout.NumPieces(); ++piece) {
     if (const Range entries = sums.layout.Piece(piece); entries.size()) {

@@ -88,6 +88,28 @@ __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range ro
   }
 }
 
+// A matrix times a vector, whose rows are often so short that any work a row shows.
+template <typename Real, typename Index>
+__attribute__((noinline)) void SumNumbers(const RowSums<Real, Index> sums, Range rows, Real* out) {
+  const auto term = [&](int64_t k) __attribute__((always_inline)) {
+    const int64_t source = sums.sources[k];
+    return __builtin_expect(InRange(source, sums.x_rows), true) ? sums.weights[k] * sums.x[source]
+                                                                : Real{0};
+  };
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const Range entries = sums.layout.Entries(row);
+    Real even = 0, odd = 0;
+    if (__builtin_expect(sums.layout.IsLong(entries), false)) {
+      sums.layout.ForEachPiece(entries, [&](int64_t piece) { even += sums.partials[piece]; });
+    } else {
+      int64_t k = entries.begin;
+      for (; k + 1 < entries.end; k += 2) even += term(k), odd += term(k + 1);
+      if (k < entries.end) even += term(k);
+    }
+    *out++ = even + odd;
+  }
+}
+
 // Calls `run` with `count`, from 1 to kMost, as a compile-time constant.
 template <int kMost, typename Run>
 JSPARSE_INLINE void DispatchCount(int64_t count, Run&& run) {
@@ -99,6 +121,11 @@ JSPARSE_INLINE void DispatchCount(int64_t count, Run&& run) {
 
 template <typename T, typename Index>
 void SumAllColumns(const RowSums<T, Index>& sums, Range rows, Destination out) {
+  if constexpr (std::is_floating_point_v<T>) {
+    if (sums.width == 1 && sums.weights && !sums.slots && !out.is_bfloat16) {
+      return SumNumbers(sums, rows, static_cast<T*>(out.data));
+    }
+  }
   DispatchLanes<kMaxLanes<T>>(sums.width, [&](auto lanes) {
     constexpr int kLanes = decltype(lanes)::value;
     constexpr int kMost = kLanes == kMaxLanes<T> ? kMaxVectors : kLanes > 1 ? 2 : 1;
