@@ -15,7 +15,7 @@ template <int kLanes, typename A, typename B, typename Index>
 __attribute__((noinline)) void DotEntries(const RowDots<A, B, Index> dots, Range entries) {
   using Real = Accumulator<B>;
   const int64_t width = dots.width, last = width - kLanes, last_entry = entries.end - 1;
-  const int64_t row_bytes = width * sizeof(B), ahead = RowsAhead(row_bytes);
+  const int64_t row_bytes = width * sizeof(B), ahead = RowsAhead(row_bytes, kVectorBytes);
 
   // The last vector overlaps the one before it; only its new lanes count.
   Real columns[kLanes];

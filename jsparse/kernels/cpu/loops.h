@@ -51,11 +51,13 @@ void DispatchIsa(Run&& run) {
 }
 
 constexpr int64_t kCacheLine = 64;
+constexpr int64_t kMostRowsAhead = 96;
 
-// How many rows of `bytes` each are asked for ahead of their use.
-JSPARSE_INLINE int64_t RowsAhead(int64_t bytes) {
-  constexpr int64_t kLinesAhead = 256, kMostRows = 96;
-  return Min(kMostRows, CeilDiv(kLinesAhead * kCacheLine, bytes));
+// How many rows of `bytes` each are asked for ahead of their use. The processors that have 64-byte
+// vectors also keep more loads in flight; the older ones are slowed by so long a lead.
+JSPARSE_INLINE int64_t RowsAhead(int64_t bytes, int vector_bytes) {
+  const int64_t lines = vector_bytes == 64 ? 256 : 96;
+  return Min(kMostRowsAhead, CeilDiv(lines * kCacheLine, bytes));
 }
 
 // Takes an integer, since the address may come from an index that is out of range.

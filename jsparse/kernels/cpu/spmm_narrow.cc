@@ -27,8 +27,8 @@ struct Scatter {
     std::fill_n(copies, turns * stride, 0);
     for (int64_t k = entries.begin; k < entries.end; ++k) {
       if (self.cols) {
-        constexpr int64_t kBytes = kWidth * sizeof(T);
-        PrefetchRow(self.x, self.cols[Min(k + RowsAhead(kBytes), entries.end - 1)], kBytes);
+        PrefetchRow(self.x, self.cols[Min(k + kMostRowsAhead, entries.end - 1)],
+                    kWidth * sizeof(T));
       }
       const int64_t row = self.rows[k], col = self.cols ? self.cols[k] : k;
       if (!InRange(row, self.out_rows) || !InRange(col, self.x_rows)) continue;

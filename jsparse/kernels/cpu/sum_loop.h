@@ -52,7 +52,7 @@ __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range ro
     ColumnSum<kLanes, kVectors, Real> sum;
     sum.last = columns.size() - kLanes;
     const Range entries = sums.layout.Entries(row);
-    const int64_t ahead = Min(RowsAhead(kBytes), sums.layout.entries - entries.end);
+    const int64_t ahead = Min(RowsAhead(kBytes, kVectorBytes), sums.layout.entries - entries.end);
     const auto add = [&](int64_t k, Real weight) __attribute__((always_inline)) {
       // For single numbers the loop is so short that the processor runs far enough ahead itself.
       if constexpr (kLanes > 1) {
