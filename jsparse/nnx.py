@@ -37,7 +37,7 @@ class EmbeddingBag(nnx.Module):
         embedding_init: By default, normal with a standard deviation of `features ** -0.5`.
         rngs: The source of the initial values.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> layer = jsparse.nnx.EmbeddingBag(1000, 4, rngs=nnx.Rngs(0))
         >>> layer(jnp.array([[3, 7], [5, -1]])).shape
@@ -77,7 +77,7 @@ class EmbeddingBag(nnx.Module):
 class EmbeddingCollection(nnx.Module):
     """A `TableCollection`, whose `Tables` are the parameter `tables`.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> from jsparse.train import FeatureConfig, TableCollection, TableConfig
         >>> collection = TableCollection({"item": FeatureConfig(TableConfig(10, 4, name="items"))})
@@ -103,7 +103,7 @@ class Linear(nnx.Linear):
     It then reads only the rows of the kernel that the entries name, and under `jsparse.grad` the
     kernel's gradient is an `IndexedSlices`.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> layer = jsparse.nnx.Linear(1000, 3, rngs=nnx.Rngs(0))
         >>> layer(jsparse.SparseTensor([[0, 7], [1, 999]], [1.0, 2.0], (2, 1000))).shape

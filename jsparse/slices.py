@@ -84,7 +84,7 @@ class IndexedSlices:
         indices: `[capacity]` ids of rows.
         dense_shape: The shape of the whole array, which is static.
 
-    Example:
+    Examples:
         >>> g = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(jsparse.to_dense(g + 10 * g))
         [ 0. 33.  0.]

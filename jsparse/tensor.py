@@ -39,7 +39,7 @@ class SparseTensor:
         values: `[capacity]` values. A tensor of strings stays on the host, outside `jit`.
         dense_shape: The shape, which is static.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 1], [1, 0], [-1, -1]], [3.0, 4.0, 0.0], (2, 2))
         >>> a.capacity, int(a.count_entries())
         (3, 2)
@@ -134,7 +134,7 @@ class SparseTensor:
     def from_scipy(cls, matrix: Any) -> Self:
         """Converts a SciPy sparse array or matrix of any format.
 
-        Example:
+        Examples:
             >>> import scipy.sparse
             >>> jsparse.SparseTensor.from_scipy(scipy.sparse.eye(3)).to_scipy().nnz
             3
@@ -151,7 +151,7 @@ class SparseTensor:
     def from_bcoo(cls, matrix: "BCOO") -> Self:
         """Converts a `BCOO` array. Its batch and dense dimensions become sparse ones.
 
-        Example:
+        Examples:
             >>> from jax.experimental.sparse import BCOO
             >>> a = jsparse.SparseTensor.from_bcoo(BCOO.fromdense(jnp.array([0.0, 2.0])))
             >>> print(a.to_bcoo().todense())
@@ -181,7 +181,7 @@ class SparseTensor:
                 batches share one compilation, and otherwise the longest row's length.
             dtype: The dtype of the values. By default it is inferred, and int32 if there are none.
 
-        Example:
+        Examples:
             >>> bags = jsparse.SparseTensor.from_lists([[7, 2], [], [5]], capacity=4)
             >>> bags.indices.tolist(), bags.values.tolist(), bags.shape
             ([[0, 0], [0, 1], [2, 0], [-1, -1]], [7, 2, 5, 0], (3, 4))
@@ -219,7 +219,7 @@ class SparseTensor:
         Every position keeps its slot, so the capacity is `ids.size` and weights of the same shape
         line up as `tensor.with_values(weights.ravel())`. More leading axes are allowed.
 
-        Example:
+        Examples:
             >>> bags = jsparse.SparseTensor.from_padded(jnp.array([[4, 9], [3, -1]]))
             >>> bags.indices.tolist()
             [[0, 0], [0, 1], [1, 0], [-1, -1]]

@@ -45,7 +45,7 @@ def value_and_grad(
             prefix of the gradient's, or a function from the differentiated arguments to one. If
             such a gradient is dense, a `ValueError` names the operation that made it so.
 
-    Example:
+    Examples:
         >>> params = {"table": jnp.ones((1000, 2)), "w": jnp.ones(2)}
         >>> def loss_fn(params, ids):
         ...     return (params["table"][ids] @ params["w"]).sum()
@@ -114,7 +114,7 @@ def grad(
 
     See `value_and_grad`. With `has_aux` it returns `(gradient, aux)`.
 
-    Example:
+    Examples:
         >>> g = jsparse.grad(lambda table: table[jnp.array([1, 1])].sum())(jnp.ones(3))
         >>> print(g.indices, g.values)
         [1 1] [1. 1.]

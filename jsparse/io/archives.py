@@ -30,7 +30,7 @@ def read_npz(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
         path: The file.
         max_bytes: A file that would unpack to more is refused. The default is 8 GiB.
 
-    Example:
+    Examples:
         >>> jsparse.io.write_npz("a.npz", jsparse.SparseTensor([[0, 2]], [5.0], (2, 3)))
         >>> jsparse.io.read_npz("a.npz")
         SparseTensor(float32[2, 3], capacity=1, {(0, 2): 5.0})
@@ -54,7 +54,7 @@ def read_npz(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
 def write_npz(path: FilePath, sp_input: SparseTensor) -> None:
     """Writes a matrix, all or nothing, for `scipy.sparse.load_npz`.
 
-    Example:
+    Examples:
         >>> import scipy.sparse
         >>> jsparse.io.write_npz("identity.npz", jsparse.eye(3))
         >>> scipy.sparse.load_npz("identity.npz").nnz
@@ -72,7 +72,7 @@ def save(path: FilePath, sp_input: SparseTensor) -> None:
 
     The slots keep their order and number. What `prepare` adds is not kept.
 
-    Example:
+    Examples:
         >>> jsparse.io.save("a.jsparse", jsparse.SparseTensor([[2]], [5.0], (3,)))
         >>> jsparse.io.load("a.jsparse")
         SparseTensor(float32[3], capacity=1, {(2,): 5.0})
@@ -104,7 +104,7 @@ def load(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
         path: The file.
         max_bytes: A file that would unpack to more is refused. The default is 8 GiB.
 
-    Example:
+    Examples:
         >>> jsparse.io.save("identity.jsparse", jsparse.eye(3, dtype=jnp.bfloat16))
         >>> print(jsparse.io.load("identity.jsparse").dtype)
         bfloat16

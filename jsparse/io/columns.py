@@ -25,7 +25,7 @@ def from_arrow(
         num_buckets: Turns the strings or integers into ids with `hash_bucket`.
         vocabulary: Turns them into ids with this vocabulary.
 
-    Example:
+    Examples:
         >>> bags = jsparse.io.from_arrow([[7, 2], None, [5]])
         >>> bags.shape, bags.indices.tolist(), bags.values.tolist()
         ((3, 2), [[0, 0], [0, 1], [2, 0]], [7, 2, 5])

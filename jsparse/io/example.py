@@ -85,7 +85,7 @@ def parse_example(serialized: Iterable[bytes], features: Mapping[str, Feature]) 
         features: For each name in the result, a `FixedLenFeature`, `VarLenFeature` or
             `SparseFeature`.
 
-    Example:
+    Examples:
         >>> from jsparse.io import FixedLenFeature, VarLenFeature, serialize_example
         >>> records = [serialize_example({"ids": [7, 2], "y": 1.0}), serialize_example({})]
         >>> features = {"ids": VarLenFeature(int), "y": FixedLenFeature([], float, 0.0)}
@@ -229,7 +229,7 @@ def serialize_example(example: Mapping[str, Any]) -> bytes:
     Floats become float32, integers and booleans int64, and text UTF-8. Arrays are flattened. None
     and an empty list have no values.
 
-    Example:
+    Examples:
         >>> record = jsparse.io.serialize_example({"words": ["to", "be"]})
         >>> jsparse.io.parse_example([record], {"words": jsparse.io.VarLenFeature(bytes)})
         {'words': SparseTensor(object[1, 2], capacity=2, {(0, 0): b'to', (0, 1): b'be'})}

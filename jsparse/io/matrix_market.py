@@ -36,7 +36,7 @@ def read_matrix_market(path: FilePath) -> SparseTensor:
     A symmetric, skew-symmetric or Hermitian matrix gets both triangles, a pattern gets ones, and
     explicit zeros stay. Memory follows the lines that are there, whatever the header claims.
 
-    Example:
+    Examples:
         >>> jsparse.io.write_matrix_market("a.mtx", jsparse.SparseTensor([[0, 2]], [5.0], (2, 3)))
         >>> jsparse.io.read_matrix_market("a.mtx")
         SparseTensor(float32[2, 3], capacity=1, {(0, 2): 5.0})
@@ -123,7 +123,7 @@ def _with_mirror_image(
 def write_matrix_market(path: FilePath, sp_input: SparseTensor) -> None:
     """Writes a matrix, all or nothing. A suffix of .gz, .bz2 or .xz compresses it.
 
-    Example:
+    Examples:
         >>> jsparse.io.write_matrix_market("identity.mtx.gz", jsparse.eye(3))
         >>> jsparse.io.read_matrix_market("identity.mtx.gz").shape
         (3, 3)

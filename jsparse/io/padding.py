@@ -76,7 +76,7 @@ def pad_batch(
         truncate: If a tensor's entries do not fit, cut its longest rows and count what is lost,
             rather than raise.
 
-    Example:
+    Examples:
         >>> bags = jsparse.io.from_arrow([[7, 2], [5]])
         >>> batch = jsparse.io.pad_batch({"ids": bags}, 3, capacity=8, ragged=True)
         >>> batch.data["ids"].shape, batch.data["ids"].capacity, batch.mask.tolist()

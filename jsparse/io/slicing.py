@@ -48,7 +48,7 @@ def batches(
         truncate: If a batch's entries do not fit, cut its longest rows and count what is lost.
             Otherwise this call raises.
 
-    Example:
+    Examples:
         >>> data = {"ids": jsparse.io.from_arrow([[7, 2], [], [5]]), "y": [1.0, 0.0, 1.0]}
         >>> for batch in jsparse.io.batches(data, 2):
         ...     print(batch.data["ids"], batch.data["y"], batch.mask)
@@ -61,7 +61,7 @@ def batches(
 def unbatch(batch: Any) -> Iterator[Any]:
     """The examples of a `Batch`, without its padding rows, or of any data that `batches` takes.
 
-    Example:
+    Examples:
         >>> batch = jsparse.io.collate([{"ids": [7], "y": 1.0}], 4)
         >>> list(jsparse.io.unbatch(batch))
         [{'ids': SparseTensor(int32[1], capacity=1, {(0,): 7}), 'y': np.float32(1.0)}]

@@ -48,7 +48,7 @@ def collate(
             between examples. They are treated as lists are.
         truncate: As in `pad_batch`.
 
-    Example:
+    Examples:
         >>> examples = [{"ids": [7, 2], "y": 1.0}, {"ids": [], "y": 0.0}]
         >>> batch = jsparse.io.collate(examples, capacity=4)
         >>> batch.data["ids"], batch.data["y"].tolist()
@@ -132,7 +132,7 @@ def batch_examples(
 ) -> Iterator[Batch]:
     """Applies `collate` to a stream. The last batch is padded, or with `drop_remainder` left out.
 
-    Example:
+    Examples:
         >>> [b.mask.tolist() for b in jsparse.io.batch_examples([[7, 2], [], [5]], 2, capacity=4)]
         [[True, True], [True, False]]
     """
@@ -154,7 +154,7 @@ def read_examples(
 
     Each `VarLenFeature` is ragged. An error names the file and the record.
 
-    Example:
+    Examples:
         >>> jsparse.io.write_tfrecord("a.tfrecord", [jsparse.io.serialize_example({"ids": [7, 2]})])
         >>> features = {"ids": jsparse.io.VarLenFeature(int)}
         >>> next(jsparse.io.read_examples("a.tfrecord", features, 2, capacity=4)).data

@@ -30,7 +30,7 @@ def hash_bucket(input: Any, num_buckets: int) -> Any:
         A NumPy array of the same shape, or a `SparseTensor` with the same slots. The ids are
         int32, or int64 for more than 2^31 buckets.
 
-    Example:
+    Examples:
         >>> jsparse.io.hash_bucket(["Hello", "TensorFlow", "2.x", None], 3).tolist()
         [0, 2, 2, -1]
     """
@@ -68,7 +68,7 @@ def string_split(input: Any, sep: str | bytes | None = None, maxsplit: int = -1)
     Returns:
         A tensor of strings with one more axis, as long as the longest row.
 
-    Example:
+    Examples:
         >>> words = jsparse.io.string_split(["to be", "", "or"])
         >>> words.shape, words.indices.tolist(), words.values.tolist()
         ((3, 2), [[0, 0], [0, 1], [2, 0]], ['to', 'be', 'or'])

@@ -23,7 +23,7 @@ def read_svmlight(
         zero_based: Whether indices count from 0 or from 1. By default from 1, unless the file has
             an index 0. Give both options for files that must agree, such as two halves of a split.
 
-    Example:
+    Examples:
         >>> jsparse.io.write_svmlight("a.svm", jsparse.SparseTensor([[0, 2]], [5.0], (1, 3)), [-1])
         >>> jsparse.io.read_svmlight("a.svm")
         (SparseTensor(float32[1, 3], capacity=1, {(0, 2): 5.0}), array([-1.], dtype=float32))
@@ -68,7 +68,7 @@ def write_svmlight(
 ) -> None:
     """Writes a matrix and its labels, all or nothing. A suffix of .gz, .bz2 or .xz compresses.
 
-    Example:
+    Examples:
         >>> import pathlib
         >>> jsparse.io.write_svmlight("identity.svm", jsparse.eye(2), [1, -1])
         >>> pathlib.Path("identity.svm").read_text().splitlines()

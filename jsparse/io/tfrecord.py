@@ -22,7 +22,7 @@ def read_tfrecord(
         paths: A file, or several that are read in turn.
         max_record_bytes: A longer record is refused. The default is 256 MiB.
 
-    Example:
+    Examples:
         >>> jsparse.io.write_tfrecord("data.tfrecord.gz", [b"one", b"two"])
         >>> list(jsparse.io.read_tfrecord("data.tfrecord.gz"))
         [b'one', b'two']
@@ -74,7 +74,7 @@ def _read_file(path: FilePath, max_record_bytes: int) -> Iterator[bytes]:
 def write_tfrecord(path: FilePath, records: Iterable[bytes]) -> None:
     """Streams records to a TFRecord file, all or nothing. A suffix of .gz compresses it.
 
-    Example:
+    Examples:
         >>> jsparse.io.write_tfrecord("a.tfrecord", map(jsparse.io.serialize_example, [{"y": 1}]))
         >>> len(list(jsparse.io.read_tfrecord("a.tfrecord")))
         1

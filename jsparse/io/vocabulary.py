@@ -30,7 +30,7 @@ class Vocabulary:
             decimal string.
         num_oov_buckets: The number of ids for tokens that are out of the vocabulary.
 
-    Example:
+    Examples:
         >>> colours = jsparse.io.Vocabulary(["red", "green"], num_oov_buckets=1)
         >>> len(colours), colours.lookup(["green", "mauve", None]).tolist()
         (3, [1, 2, -1])
@@ -63,7 +63,7 @@ class Vocabulary:
     ) -> Self:
         """The tokens of an array or `SparseTensor`, commonest first, and ties in byte order.
 
-        Example:
+        Examples:
             >>> jsparse.io.Vocabulary.from_data(["c", "b", "a", "b"], max_tokens=2).tokens
             (b'b', b'a')
         """

@@ -41,7 +41,7 @@ def serialize_sparse(sp_input: SparseTensor) -> np.ndarray:
 
     Duplicates stay, and many of TensorFlow's ops refuse them; `coalesce` sums them.
 
-    Example:
+    Examples:
         >>> strings = jsparse.io.serialize_sparse(jsparse.SparseTensor([[2]], [5.0], (3,)))
         >>> jsparse.io.deserialize_many_sparse([strings], jnp.float32)
         SparseTensor(float32[1, 3], capacity=1, {(0, 2): 5.0})
@@ -53,7 +53,7 @@ def serialize_sparse(sp_input: SparseTensor) -> np.ndarray:
 def serialize_many_sparse(sp_input: SparseTensor) -> np.ndarray:
     """`[len, 3]` byte strings: `serialize_sparse` of each slice along the first axis.
 
-    Example:
+    Examples:
         >>> jsparse.io.serialize_many_sparse(jsparse.SparseTensor([[0, 2]], [5.0], (2, 3))).shape
         (2, 3)
     """
@@ -81,7 +81,7 @@ def deserialize_many_sparse(
         dtype: That of the serialised values; `bytes` for strings.
         rank: If given, the rank that the result must have.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[1, 2]], [5.0], (2, 3))
         >>> jsparse.io.deserialize_many_sparse(jsparse.io.serialize_many_sparse(a), a.dtype)
         SparseTensor(float32[2, 3], capacity=1, {(1, 2): 5.0})

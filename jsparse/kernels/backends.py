@@ -35,7 +35,7 @@ def use_implementation(
     It overrides the `JSPARSE_IMPLEMENTATION` variable, and an op's own `implementation=`
     overrides it. None changes nothing. Where "native" cannot run, the op raises and says why.
 
-    Example:
+    Examples:
         >>> with jsparse.use_implementation("xla"):  # Portable, so it can be exported.
         ...     total = jax.jit(lambda x: jsparse.segment_sum(x, [0, 0], 1))
         ...     exported = jax.export.export(total, platforms=["cpu", "tpu"])(jnp.ones(2))
@@ -136,7 +136,7 @@ def describe_kernels(platform: str) -> str:
 def show_config() -> None:
     """Prints the versions, the devices, and which kernels are in use and why.
 
-    Example:
+    Examples:
         >>> jsparse.show_config()
         jax ...
         cpu kernels: ...

@@ -35,7 +35,7 @@ def with_capacity(
         on_error: If the entries do not fit: "raise", under `jit` too; make the values "nan"; or
             "drop" the last entries. The last two need no host callback.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[-1], [2]], [0.0, 5.0], (3,))
         >>> jsparse.with_capacity(a, 4).capacity, jsparse.with_capacity(a)
         (4, SparseTensor(float32[3], capacity=1, {(2,): 5.0}))

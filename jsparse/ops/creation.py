@@ -22,7 +22,7 @@ from jsparse.tensor import SparseTensor, as_shape
 def eye(num_rows: int, num_columns: int | None = None, dtype: Any = np.float32) -> SparseTensor:
     """A matrix with ones on its diagonal. It is square by default.
 
-    Example:
+    Examples:
         >>> jsparse.eye(2, 3)
         SparseTensor(float32[2, 3], capacity=2, {(0, 0): 1.0, (1, 1): 1.0})
     """
@@ -44,7 +44,7 @@ def random(
         num_entries: The number of entries, which is also the capacity.
         dtype: A float or complex dtype.
 
-    Example:
+    Examples:
         >>> jsparse.random(jax.random.key(0), (10**9, 10**9), 100).capacity
         100
     """

@@ -56,7 +56,7 @@ def cross(inputs: Sequence[Any], separator: str | bytes | None = None) -> Sparse
     Returns:
         Left-packed strings, which are `bytes` if any input holds those.
 
-    Example:
+    Examples:
         >>> colours = jsparse.SparseTensor.from_lists([["red", "blue"], []])
         >>> jsparse.cross([colours, [[7], [8]]])
         SparseTensor(object[2, 2], capacity=2, {(0, 0): 'red_X_7', (0, 1): 'blue_X_7'})
@@ -96,7 +96,7 @@ def cross_hashed(
             without repeated coordinates, which is often far more than is needed.
         on_error: If the entries do not fit: "raise" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> ids = jsparse.cross_hashed([jnp.array([[1], [2]]), jnp.array([[5], [5]])], 1000)
         >>> ids.shape, ids.dtype
         ((2, 1), dtype('int32'))

@@ -32,7 +32,7 @@ def to_dense(
         default_value: The scalar at positions without an entry; zero by default.
         validate_indices: Has no effect, since slots may come in any order.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[2], [0], [2]], [1.0, 2.0, 3.0], (3,))
         >>> print(jsparse.to_dense(a), jsparse.to_dense(a, default_value=-1))
         [2. 0. 4.] [ 2. -1.  4.]
@@ -96,7 +96,7 @@ def from_dense(
         capacity: The number of slots. By default it is exact, and under `jit` `tensor.size`.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> jsparse.from_dense(jnp.array([[0, 5], [7, 0]]), capacity=3)
         SparseTensor(int32[2, 2], capacity=3, {(0, 1): 5, (1, 0): 7})
     """

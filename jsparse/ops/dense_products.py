@@ -42,7 +42,7 @@ def sparse_matmul(
         b_is_sparse: `b` may be mostly zeros.
         implementation: Forces the "xla" or the "native" kernels.
 
-    Example:
+    Examples:
         >>> hidden = jax.nn.relu(jnp.array([[-1.0, 2.0]]))
         >>> print(jsparse.sparse_matmul(hidden, jnp.ones((2, 2)), a_is_sparse=True))
         [[2. 2.]]
@@ -101,7 +101,7 @@ def sampled_addmm(
     Returns:
         `(indices, new_values, dense_shape)`.
 
-    Example:
+    Examples:
         >>> x = jnp.array([[1.0, 2.0], [3.0, 4.0]])
         >>> print(jsparse.sampled_addmm([[0, 1]], [0.5], (2, 2), x, x)[1])
         [10.5]

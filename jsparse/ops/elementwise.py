@@ -42,7 +42,7 @@ def add(
             the sum of the two capacities.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[2], [0]], [5.0, 1.0], (3,))
         >>> jsparse.add(a, jsparse.SparseTensor([[0]], [10.0], (3,)))
         SparseTensor(float32[3], capacity=2, {(0,): 11.0, (2,): 5.0})
@@ -101,7 +101,7 @@ def maximum(
 
     Ties share the gradient equally. For `capacity` and `on_error`, see `add`.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0], [1]], [3.0, -2.0], (3,))
         >>> jsparse.maximum(a, jsparse.SparseTensor([[0]], [1.0], (3,)))
         SparseTensor(float32[3], capacity=2, {(0,): 3.0, (1,): 0.0})
@@ -118,7 +118,7 @@ def minimum(
 ) -> SparseTensor:
     """The smaller value wherever either tensor has an entry. See `maximum`.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0], [1]], [3.0, -2.0], (3,))
         >>> jsparse.minimum(a, jsparse.SparseTensor([[0]], [1.0], (3,)))
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (1,): -2.0})
@@ -196,7 +196,7 @@ def dense_cwise_add(sp_t: SparseTensor, dense_t: Any) -> SparseTensor:
         sp_t: A tensor.
         dense_t: An array that broadcasts to its shape.
 
-    Example:
+    Examples:
         >>> jsparse.dense_cwise_add(jsparse.SparseTensor([[2]], [5.0], (3,)), jnp.arange(3.0))
         SparseTensor(float32[3], capacity=1, {(2,): 7.0})
     """
@@ -249,7 +249,7 @@ def map_values(op: Callable[..., Any], *args: Any, **kwargs: Any) -> SparseTenso
             where that is not checked, they are read at the coordinates of the first.
         **kwargs: Likewise.
 
-    Example:
+    Examples:
         >>> jsparse.map_values(jnp.add, jsparse.SparseTensor([[2]], [5.0], (3,)), 1.0)
         SparseTensor(float32[3], capacity=1, {(2,): 6.0})
     """
@@ -310,7 +310,7 @@ def astype(tensor: SparseTensor, dtype: Any) -> SparseTensor:
     Duplicates are summed first where that matters: from floats to integers, and to or from
     booleans.
 
-    Example:
+    Examples:
         >>> jsparse.SparseTensor([[2]], [5], (3,)).astype(jnp.float32)
         SparseTensor(float32[3], capacity=1, {(2,): 5.0})
     """

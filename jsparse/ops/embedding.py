@@ -48,7 +48,7 @@ def embedding_lookup(
         max_norm: Rows with a larger L2 norm are scaled down to it. The table does not change.
         implementation: Forces the "xla" or the "native" kernels.
 
-    Example:
+    Examples:
         >>> print(jsparse.embedding_lookup(jnp.array([1.0, 2.0, 4.0]), [2, -1, 0]))
         [4. 0. 1.]
     """
@@ -84,7 +84,7 @@ def embedding_lookup_sparse(
         allow_fast_lookup: Has no effect.
         implementation: Forces the "xla" or the "native" kernels.
 
-    Example:
+    Examples:
         >>> bags = jsparse.SparseTensor.from_lists([[0, 2], [], [1]])
         >>> print(jsparse.embedding_lookup_sparse(jnp.array([1.0, 2.0, 4.0]), bags))
         [2.5 0.  2. ]
@@ -111,7 +111,7 @@ def safe_embedding_lookup_sparse(
     Unless the combiner is "sum", it also drops the ids whose weight is not positive. A bag that is
     then empty gives the row `default_id`, or zeros if that is None.
 
-    Example:
+    Examples:
         >>> bags = jsparse.SparseTensor.from_lists([[2, -1], []])
         >>> table = jnp.array([1.0, 2.0, 4.0])
         >>> print(jsparse.safe_embedding_lookup_sparse(table, bags, default_id=1))

@@ -33,7 +33,7 @@ def to_indicator(sp_input: SparseTensor, vocab_size: int) -> Array:
 
     A negative id is padding. A too-large one raises, or is ignored if it is traced.
 
-    Example:
+    Examples:
         >>> print(jsparse.to_indicator(jsparse.SparseTensor.from_lists([[2, 0], []]), 3))
         [[ True False  True]
          [False False False]]
@@ -57,7 +57,7 @@ def merge(
         vocab_size: Above every id; a list, for a list of tensors.
         already_sorted: Leaves the slots in their order. Otherwise they are sorted.
 
-    Example:
+    Examples:
         >>> ids = jsparse.SparseTensor.from_lists([[7], [2]])
         >>> jsparse.merge(ids, ids.with_values([0.5, 4.0]), 9)
         SparseTensor(float32[2, 9], capacity=2, {(0, 7): 0.5, (1, 2): 4.0})
@@ -121,7 +121,7 @@ def bincount(
             of ids.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> jsparse.bincount(jnp.array([[1, 1], [0, 2]]), axis=-1)
         SparseTensor(int32[2, 3], capacity=3, {(0, 1): 2, (1, 0): 1, (1, 2): 1})
     """

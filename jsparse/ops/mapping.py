@@ -36,7 +36,7 @@ def map_fn(
             under `jit` enough for a full row without repeated coordinates.
         on_error: If a row does not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [0, 2], [1, 1]], [1.0, 2.0, 4.0], (2, 3))
         >>> print(jsparse.map_fn(jsparse.reduce_sum, a))
         [3. 4.]

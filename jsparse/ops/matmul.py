@@ -38,7 +38,7 @@ def sparse_dense_matmul(
         adjoint_b: Use the conjugate transpose of `b`.
         implementation: Forces the "xla" or the "native" kernels.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 1]], [2.0], (2, 2))
         >>> print(jsparse.sparse_dense_matmul(a, jnp.array([[1.0, 2.0], [3.0, 4.0]])))
         [[6. 8.]
@@ -170,7 +170,7 @@ def sampled_matmul(
         transpose_b: Use the transpose of `b`.
         implementation: Forces the "xla" or the "native" kernels.
 
-    Example:
+    Examples:
         >>> nodes = jnp.array([[1.0, 2.0], [3.0, 4.0]])
         >>> edges = jsparse.SparseTensor([[0, 1]], [1.0], (2, 2))
         >>> jsparse.sampled_matmul(nodes, nodes, edges, transpose_b=True)

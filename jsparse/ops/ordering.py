@@ -26,7 +26,7 @@ def reorder(sp_input: SparseTensor) -> SparseTensor:
 
     No op needs sorted input, but products are faster on it.
 
-    Example:
+    Examples:
         >>> jsparse.reorder(jsparse.SparseTensor([[2], [0]], [5.0, 1.0], (3,)))
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 5.0})
     """
@@ -54,7 +54,7 @@ def coalesce(
             the input.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> jsparse.coalesce(jsparse.SparseTensor([[2], [0], [2]], [5.0, 1.0, 2.0], (3,)))
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 7.0})
     """
@@ -124,7 +124,7 @@ def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> Spar
     The slots keep their order, so this costs no sort; `reorder` gives TensorFlow's order. A
     prepared matrix stays prepared.
 
-    Example:
+    Examples:
         >>> jsparse.transpose(jsparse.SparseTensor([[0, 2]], [5.0], (1, 3)))
         SparseTensor(float32[3, 1], capacity=1, {(2, 0): 5.0})
     """
@@ -154,7 +154,7 @@ def prepare(sp_input: SparseTensor) -> SparseTensor:
     the slots of `reorder(sp_input)`; `with_values` and `transpose` keep it prepared. It takes
     about three more integers a slot, and compiles separately from an unprepared one.
 
-    Example:
+    Examples:
         >>> a = jsparse.prepare(jsparse.SparseTensor([[1, 0], [0, 1]], [2.0, 3.0], (2, 2)))
         >>> print(a.is_prepared, a @ jnp.array([1.0, 10.0]))
         True [30.  2.]

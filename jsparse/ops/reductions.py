@@ -48,7 +48,7 @@ def reduce_sum(
             smaller of the input's capacity and the result's size.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [0, 2], [2, 1]], [1.0, 2.0, 4.0], (3, 3))
         >>> print(jsparse.reduce_sum(a, axis=1))
         [3. 0. 4.]
@@ -70,7 +70,7 @@ def reduce_max(
     As in TensorFlow, implicit zeros do not count, and a slice without entries gives zero. Ties
     share the gradient equally.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [0, 2]], [-3.0, -1.0], (2, 3))
         >>> print(jsparse.reduce_max(a, axis=1))
         [-1.  0.]
@@ -89,7 +89,7 @@ def reduce_min(
 ) -> Any:
     """The smallest entry over some axes. See `reduce_max`.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [0, 2]], [3.0, 1.0], (2, 3))
         >>> print(jsparse.reduce_min(a, axis=1))
         [1. 0.]
@@ -107,7 +107,7 @@ def reduce_sum_sparse(
 ) -> SparseTensor:
     """`reduce_sum` with a sparse result, except that an empty list of axes also means all.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [2, 1]], [1.0, 4.0], (3, 3))
         >>> jsparse.reduce_sum_sparse(a, [], keep_dims=True)
         SparseTensor(float32[1, 1], capacity=1, {(0, 0): 5.0})
@@ -126,7 +126,7 @@ def reduce_max_sparse(
 ) -> SparseTensor:
     """`reduce_max` with a sparse result, except that an empty list of axes also means all.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [2, 1]], [1.0, 4.0], (3, 3))
         >>> jsparse.reduce_max_sparse(a, 1)
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 4.0})
@@ -209,7 +209,7 @@ def softmax(sp_input: SparseTensor) -> SparseTensor:
     The slots stay, and a prepared matrix stays prepared. Duplicates are summed first, into the
     first of their slots.
 
-    Example:
+    Examples:
         >>> jsparse.softmax(jsparse.SparseTensor([[0, 0], [0, 2]], [7.0, 7.0], (2, 3)))
         SparseTensor(float32[2, 3], capacity=2, {(0, 0): 0.5, (0, 2): 0.5})
     """

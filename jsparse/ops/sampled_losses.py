@@ -50,7 +50,7 @@ def sampled_softmax_loss(
         remove_accidental_hits: Whether an example ignores the candidates that are its labels.
         key: A random key, unless `sampled_values` is given.
 
-    Example:
+    Examples:
         >>> weights, inputs, key = jnp.zeros((1000, 4)), jnp.ones((2, 4)), jax.random.key(0)
         >>> def loss_fn(weights):
         ...     loss = jsparse.sampled_softmax_loss(weights, None, [7, 9], inputs, 5, 1000, key=key)
@@ -80,7 +80,7 @@ def nce_loss(
     It sums a logistic loss over the true classes, whose targets add up to one, and the sampled
     classes, whose targets are zero. For the logits and arguments see `sampled_softmax_loss`.
 
-    Example:
+    Examples:
         >>> drawn = jsparse.Candidates(jnp.array([1]), jnp.ones(1), jnp.ones(1))
         >>> loss = jsparse.nce_loss(jnp.zeros((3, 4)), None, [2], jnp.ones((1, 4)), 1, 3, 1, drawn)
         >>> print((loss / jnp.log(2)).round(2))
@@ -111,7 +111,7 @@ def compute_accidental_hits(
             `batch * num_sampled`.
         on_error: If the hits do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> print(*jsparse.compute_accidental_hits([[4], [7]], [7, 1, 7], 1)[:2])
         [1 1] [0 2]
     """

@@ -52,7 +52,7 @@ def uniform_candidate_sampler(
         range_max: The number of classes.
         key: A random key.
 
-    Example:
+    Examples:
         >>> drawn = jsparse.uniform_candidate_sampler([[3]], 1, 2, False, 8, key=jax.random.key(0))
         >>> print(drawn.sampled_candidates.shape, drawn.true_expected_count)
         (2,) [[0.25]]
@@ -69,7 +69,7 @@ def log_uniform_candidate_sampler(
     This is close to Zipf's law, so it suits classes that are sorted by falling frequency. For the
     arguments see `uniform_candidate_sampler`.
 
-    Example:
+    Examples:
         >>> key = jax.random.key(0)
         >>> print(jsparse.log_uniform_candidate_sampler([0], 1, 1, False, 3, key=key)[1].round(2))
         [0.5]
@@ -94,7 +94,7 @@ def fixed_unigram_candidate_sampler(
     2,000 times `num_sampled` draws give too few distinct classes, the remaining candidates
     are -1, which the losses ignore. For the other arguments see `uniform_candidate_sampler`.
 
-    Example:
+    Examples:
         >>> unigrams, key = jsparse.Unigrams.from_counts([0, 5, 0]), jax.random.key(0)
         >>> sampler = jsparse.fixed_unigram_candidate_sampler
         >>> print(sampler([1], 1, 2, False, 3, unigrams=unigrams, key=key).sampled_candidates)
@@ -120,7 +120,7 @@ def learned_unigram_candidate_sampler(
     It is `fixed_unigram_candidate_sampler`, but also returns the `unigrams` for the next call.
     Start them from ones. They are updated in place inside a `jit` that donates them.
 
-    Example:
+    Examples:
         >>> unigrams, key = jsparse.Unigrams.from_counts(jnp.ones(3)), jax.random.key(0)
         >>> sampler = jsparse.learned_unigram_candidate_sampler
         >>> drawn, unigrams = sampler([2, 2], 1, 2, False, 3, unigrams=unigrams, key=key)

@@ -31,7 +31,7 @@ def scatter_update(ref: Any, indices: Any, updates: Any) -> Array:
             updates nothing if it is traced.
         updates: `[*indices.shape, *ref.shape[1:]]`, or a scalar.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_update(jnp.zeros(3), [2, 0, 2], [1.0, 2.0, 3.0]))
         [2. 0. 3.]
     """
@@ -41,7 +41,7 @@ def scatter_update(ref: Any, indices: Any, updates: Any) -> Array:
 def scatter_add(ref: Any, indices: Any, updates: Any) -> Array:
     """`ref` with `ref[indices[k]] += updates[k]`. See `scatter_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_add([1.0, 2.0, 8.0], [2, 0, 2], [2.0, 4.0, 2.0]))
         [ 5.  2. 12.]
     """
@@ -51,7 +51,7 @@ def scatter_add(ref: Any, indices: Any, updates: Any) -> Array:
 def scatter_sub(ref: Any, indices: Any, updates: Any) -> Array:
     """`ref` with `ref[indices[k]] -= updates[k]`. See `scatter_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_sub([1.0, 2.0, 8.0], [2, 0, 2], [2.0, 4.0, 2.0]))
         [-3.  2.  4.]
     """
@@ -61,7 +61,7 @@ def scatter_sub(ref: Any, indices: Any, updates: Any) -> Array:
 def scatter_mul(ref: Any, indices: Any, updates: Any) -> Array:
     """`ref` with `ref[indices[k]] *= updates[k]`. See `scatter_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_mul([1.0, 2.0, 8.0], [2, 0, 2], [2.0, 4.0, 2.0]))
         [ 4.  2. 32.]
     """
@@ -73,7 +73,7 @@ def scatter_div(ref: Any, indices: Any, updates: Any) -> Array:
 
     See `scatter_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_div([1.0, 2.0, 8.0], [2, 0, 2], [2.0, 4.0, 2.0]))
         [0.25 2.   2.  ]
     """
@@ -85,7 +85,7 @@ def scatter_min(ref: Any, indices: Any, updates: Any) -> Array:
 
     See `scatter_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_min([1.0, 2.0, 8.0], [2, 0, 2], [2.0, 4.0, 2.0]))
         [1. 2. 2.]
     """
@@ -97,7 +97,7 @@ def scatter_max(ref: Any, indices: Any, updates: Any) -> Array:
 
     See `scatter_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_max([1.0, 2.0, 8.0], [2, 0, 2], [2.0, 4.0, 2.0]))
         [4. 2. 8.]
     """
@@ -114,7 +114,7 @@ def scatter_nd_update(ref: Any, indices: Any, updates: Any) -> Array:
         indices: `[..., depth]` coordinates. Those with a negative one among them are padding.
         updates: `[..., *ref.shape[depth:]]`, or a scalar.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_nd_update([[1, 2]], [[0, 1]], [5]))
         [[1 5]]
     """
@@ -124,7 +124,7 @@ def scatter_nd_update(ref: Any, indices: Any, updates: Any) -> Array:
 def scatter_nd_add(ref: Any, indices: Any, updates: Any) -> Array:
     """`scatter_add` at coordinates. See `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_nd_add([[1, 2]], [[0, 1]], [5]))
         [[1 7]]
     """
@@ -134,7 +134,7 @@ def scatter_nd_add(ref: Any, indices: Any, updates: Any) -> Array:
 def scatter_nd_sub(ref: Any, indices: Any, updates: Any) -> Array:
     """`scatter_sub` at coordinates. See `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_nd_sub([[1, 2]], [[0, 1]], [5]))
         [[ 1 -3]]
     """
@@ -144,7 +144,7 @@ def scatter_nd_sub(ref: Any, indices: Any, updates: Any) -> Array:
 def scatter_nd_min(ref: Any, indices: Any, updates: Any) -> Array:
     """`scatter_min` at coordinates. See `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_nd_min([[1, 2]], [[0, 1]], [5]))
         [[1 2]]
     """
@@ -154,7 +154,7 @@ def scatter_nd_min(ref: Any, indices: Any, updates: Any) -> Array:
 def scatter_nd_max(ref: Any, indices: Any, updates: Any) -> Array:
     """`scatter_max` at coordinates. See `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> print(jsparse.scatter_nd_max([[1, 2]], [[0, 1]], [5]))
         [[1 5]]
     """

@@ -43,7 +43,7 @@ def segment_sum(
         num_segments: Static. By default the largest id plus one, which is unknown under `jit`.
         implementation: Forces the "xla" or the "native" kernels.
 
-    Example:
+    Examples:
         >>> print(jsparse.segment_sum([1.0, 2.0, 4.0], [2, 0, 2], 3))
         [2. 0. 5.]
     """
@@ -59,7 +59,7 @@ def segment_mean(
 ) -> Array:
     """Each segment's mean; zero for an empty one. See `segment_sum`.
 
-    Example:
+    Examples:
         >>> print(jsparse.segment_mean([2.0, 4.0, 6.0], [0, 0, 2], 3))
         [3. 0. 6.]
     """
@@ -75,7 +75,7 @@ def segment_sqrt_n(
 ) -> Array:
     """Each segment's sum over the root of its size; zero for an empty one. See `segment_sum`.
 
-    Example:
+    Examples:
         >>> print(jsparse.segment_sqrt_n([1.0, 1.0, 1.0, 3.0], [0, 0, 0, 0], 2))
         [3. 0.]
     """
@@ -93,7 +93,7 @@ def segment_max(
 
     An empty segment gives the lowest finite value of the dtype, as in TensorFlow.
 
-    Example:
+    Examples:
         >>> print(jsparse.segment_max([1.0, 7.0, 4.0], [1, 0, 1], 2))
         [7. 4.]
     """
@@ -111,7 +111,7 @@ def segment_min(
 
     An empty segment gives the highest finite value of the dtype, as in TensorFlow.
 
-    Example:
+    Examples:
         >>> print(jsparse.segment_min([1.0, 7.0, 4.0], [1, 0, 1], 2))
         [7. 1.]
     """
@@ -127,7 +127,7 @@ def segment_prod(
 ) -> Array:
     """Each segment's product; one for an empty one. Differentiable at zeros. See `segment_sum`.
 
-    Example:
+    Examples:
         >>> print(jsparse.segment_prod([2.0, 7.0, 4.0], [2, 0, 2], 3))
         [7. 1. 8.]
     """
@@ -143,7 +143,7 @@ def segment_logsumexp(
 ) -> Array:
     """Each segment's `log(sum(exp(x)))`, without overflow; -inf if empty. See `segment_sum`.
 
-    Example:
+    Examples:
         >>> print(jsparse.segment_logsumexp([1000.0, -1000.0], [0, 0], 2))
         [1000.  -inf]
     """
@@ -161,7 +161,7 @@ def segment_softmax(
 
     Padding, and a segment that is all -inf, give zeros.
 
-    Example:
+    Examples:
         >>> print(jsparse.segment_softmax([3.0, 9.0, 3.0], [0, 1, 0], 2))
         [0.5 1.  0.5]
     """

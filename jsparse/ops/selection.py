@@ -45,7 +45,7 @@ def retain(
             the input.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0], [2]], [-1.0, 5.0], (3,))
         >>> jsparse.retain(a, a.values > 0)
         SparseTensor(float32[3], capacity=1, {(2,): 5.0})
@@ -69,7 +69,7 @@ def drop_zeros(
 ) -> SparseTensor:
     """Sums duplicates, then drops the entries that are zero or an empty string. See `retain`.
 
-    Example:
+    Examples:
         >>> jsparse.drop_zeros(jsparse.SparseTensor([[0], [2]], [0.0, 5.0], (3,)))
         SparseTensor(float32[3], capacity=1, {(2,): 5.0})
     """
@@ -83,7 +83,7 @@ def mask(
 ) -> IndexedSlices:
     """The slices whose ids are not among `mask_indices`, in their order. See `retain`.
 
-    Example:
+    Examples:
         >>> jsparse.mask(jsparse.IndexedSlices([1.0, 2.0, 3.0], [4, 7, 4], (9,)), [4])
         IndexedSlices(float32[9], capacity=1, indices=[7])
     """
@@ -137,7 +137,7 @@ def setdiff1d(
     Returns:
         The elements, and their positions in `x`. Spare places hold 0 and -1.
 
-    Example:
+    Examples:
         >>> print(*jsparse.setdiff1d([5, 1, 5, 3], [1]))
         [5 5 3] [0 2 3]
     """
@@ -179,7 +179,7 @@ def fill_empty_rows(
     Returns:
         The matrix, sorted stably by row, and a boolean for each row that says if it was empty.
 
-    Example:
+    Examples:
         >>> filled, empty = jsparse.fill_empty_rows(jsparse.SparseTensor([[1, 1]], [5], (2, 2)), 9)
         >>> print(filled, empty)
         SparseTensor(int32[2, 2], capacity=2, {(0, 0): 9, (1, 1): 5}) [ True False]

@@ -55,7 +55,7 @@ def union(
         capacity: The result's number of slots. By default it is exact, and under `jit` a bound.
         on_error: If the entries do not fit: "raise" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> print(jsparse.to_dense(jsparse.sets.union([[3, 1], [2, 2]], [[2], [2]]), -1))
         [[ 1  2  3]
          [ 2 -1 -1]]
@@ -73,7 +73,7 @@ def intersection(
 ) -> SparseTensor:
     """Each row's members that are in both `a` and `b`. See `union`.
 
-    Example:
+    Examples:
         >>> jsparse.sets.intersection([[3, 1], [2, 2]], [[2], [2]])
         SparseTensor(int32[2, 1], capacity=1, {(1, 0): 2})
     """
@@ -91,7 +91,7 @@ def difference(
 ) -> SparseTensor:
     """Each row's members of `a` that are not in `b`; the reverse unless `aminusb`. See `union`.
 
-    Example:
+    Examples:
         >>> jsparse.sets.difference([[3, 1], [2, 2]], [[2], [2]])
         SparseTensor(int32[2, 2], capacity=2, {(0, 0): 1, (0, 1): 3})
     """
@@ -101,7 +101,7 @@ def difference(
 def size(a: Any, validate_indices: bool = True) -> Array:
     """The number of distinct members in each row, as a dense int32 array.
 
-    Example:
+    Examples:
         >>> print(jsparse.sets.size([[3, 1], [2, 2]]))
         [2 1]
     """

@@ -31,7 +31,7 @@ def concat(
         sp_inputs: Tensors whose other axes have the same lengths.
         expand_nonconcat_dims: Lets those lengths differ, and takes the largest.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[1]], [5.0], (2,))
         >>> jsparse.concat(0, [a, a])
         SparseTensor(float32[4], capacity=2, {(1,): 5.0, (3,): 5.0})
@@ -67,7 +67,7 @@ def _concat(tensors: list[SparseTensor], axis: int) -> SparseTensor:
 def stack(sp_inputs: Sequence[SparseTensor], axis: int = 0) -> SparseTensor:
     """Joins tensors of one shape along a new axis. Their slots are put end to end.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[1]], [5.0], (3,))
         >>> jsparse.stack([a, a])
         SparseTensor(float32[2, 3], capacity=2, {(0, 1): 5.0, (1, 1): 5.0})
@@ -80,7 +80,7 @@ def stack(sp_inputs: Sequence[SparseTensor], axis: int = 0) -> SparseTensor:
 def expand_dims(sp_input: SparseTensor, axis: int | None = None) -> SparseTensor:
     """Inserts an axis of length one; by default, at the end.
 
-    Example:
+    Examples:
         >>> jsparse.expand_dims(jsparse.SparseTensor([[2]], [5.0], (3,)), 0)
         SparseTensor(float32[1, 3], capacity=1, {(0, 2): 5.0})
     """
@@ -100,7 +100,7 @@ def _insert_zeros(indices: Array, axis: int) -> Array:
 def squeeze(sp_input: SparseTensor, axis: Any = None) -> SparseTensor:
     """Removes these axes of length one; by default, all of them.
 
-    Example:
+    Examples:
         >>> jsparse.squeeze(jsparse.SparseTensor([[0, 2]], [5.0], (1, 3)))
         SparseTensor(float32[3], capacity=1, {(2,): 5.0})
     """
@@ -123,7 +123,7 @@ def reset_shape(sp_input: SparseTensor, new_shape: Sequence[int] | None = None) 
 
     The default depends on the data, so it does not work under `jit`.
 
-    Example:
+    Examples:
         >>> jsparse.reset_shape(jsparse.SparseTensor([[0, 2]], [5.0], (9, 9)))
         SparseTensor(float32[1, 3], capacity=1, {(0, 2): 5.0})
     """
@@ -153,7 +153,7 @@ def reshape(sp_input: SparseTensor, shape: Sequence[int]) -> SparseTensor:
 
     The number of elements may exceed what the indices' dtype holds; only each length must fit.
 
-    Example:
+    Examples:
         >>> jsparse.reshape(jsparse.SparseTensor([[1, 2]], [5.0], (2, 3)), [3, -1])
         SparseTensor(float32[3, 2], capacity=1, {(2, 1): 5.0})
     """

@@ -53,7 +53,7 @@ def slice(
             the input.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> jsparse.slice(jsparse.SparseTensor([[0], [3]], [1.0, 5.0], (4,)), [2], [9])
         SparseTensor(float32[2], capacity=1, {(1,): 5.0})
     """
@@ -81,7 +81,7 @@ def split(
 
     `capacity` and `on_error` hold for each piece; see `slice`.
 
-    Example:
+    Examples:
         >>> [piece.shape for piece in jsparse.split(jsparse.eye(5), 2, axis=0)]
         [(3, 5), (2, 5)]
     """
@@ -140,7 +140,7 @@ def gather(
             for full slices without repeated coordinates, which is often far more than is needed.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> jsparse.gather(jsparse.eye(3), [2, 2])
         SparseTensor(float32[2, 3], capacity=2, {(0, 2): 1.0, (1, 2): 1.0})
     """

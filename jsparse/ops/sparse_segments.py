@@ -34,7 +34,7 @@ def sparse_segment_sum(
         sparse_gradient: Has no effect: `jsparse.grad` gives a sparse gradient, `jax.grad` a dense.
         implementation: Forces the "xla" or the "native" kernels.
 
-    Example:
+    Examples:
         >>> print(jsparse.sparse_segment_sum([1.0, 2.0, 4.0], [2, 2, 0], [0, 0, 2], 4))
         [8. 0. 1. 0.]
     """
@@ -52,7 +52,7 @@ def sparse_segment_mean(
 ) -> Array:
     """`segment_mean(data[indices], segment_ids)`. See `sparse_segment_sum`.
 
-    Example:
+    Examples:
         >>> print(jsparse.sparse_segment_mean([1.0, 2.0, 4.0], [1, 2], [0, 0], 2))
         [3. 0.]
     """
@@ -70,7 +70,7 @@ def sparse_segment_sqrt_n(
 ) -> Array:
     """`segment_sqrt_n(data[indices], segment_ids)`. See `sparse_segment_sum`.
 
-    Example:
+    Examples:
         >>> print(jsparse.sparse_segment_sqrt_n([1.0, 3.0], [0, 0, 0, 1], [0, 0, 0, 0], 1))
         [3.]
     """

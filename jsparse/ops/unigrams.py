@@ -24,7 +24,7 @@ class Unigrams:
     It is a pytree of about one float32 a class. A draw takes time in the logarithm of the number
     of classes, and rare classes keep their precision, which they would lose in a cumulative sum.
 
-    Example:
+    Examples:
         >>> print(jsparse.Unigrams.from_counts([1, 9, 16], distortion=0.5).weights)
         [1. 3. 4.]
     """

@@ -49,7 +49,7 @@ class Accumulator:
         on_error: If the rows do not fit: "raise", under `jit` too; make the sums "nan"; or "drop"
             the rows with the highest ids. The last two need no host callback.
 
-    Example:
+    Examples:
         >>> first = jsparse.IndexedSlices([1.0, 5.0], [1, 2], (3,))
         >>> second = jsparse.IndexedSlices([3.0], [1], (3,))
         >>> accumulator = jsparse.train.Accumulator(capacity=2)

@@ -42,7 +42,7 @@ class TableConfig:
         sharded: Whether its rows are split over the collection's mesh, rather than whole on every
             device. By default they are if it takes more than 1 MiB.
 
-    Example:
+    Examples:
         >>> jsparse.train.TableConfig(1000, 16, combiner="sum", name="items").dim
         16
     """
@@ -81,7 +81,7 @@ class FeatureConfig:
             this many rows an example, one for each position: later ones are cut off, and missing
             ones are zero.
 
-    Example:
+    Examples:
         >>> items = jsparse.train.TableConfig(1000, 16, name="items")
         >>> jsparse.train.FeatureConfig(items, max_sequence_length=20).table.name
         'items'
@@ -108,7 +108,7 @@ class TableCollection:
         mesh: A mesh with explicit axes, on which to place the tables.
         axis_name: The mesh's axis, or a tuple of them, that splits the rows. By default all.
 
-    Example:
+    Examples:
         >>> from jsparse.train import FeatureConfig, TableCollection, TableConfig
         >>> items = TableConfig(1000, 4, jax.nn.initializers.ones, name="items")
         >>> collection = TableCollection({"seen": FeatureConfig(items)}, jsparse.train.sgd(1.0))

@@ -32,7 +32,7 @@ class Combined:
         grads: A gradient of the model, in which the tables are the `IndexedSlices`. Only shapes
             are read, so `jax.eval_shape(jsparse.grad(loss_fn), params, batch)` will do.
 
-    Example:
+    Examples:
         >>> import optax
         >>> params = {"table": jnp.ones(3), "w": jnp.array(2.0)}
         >>> grad_fn = jsparse.grad(lambda p: p["table"][jnp.array([1])].sum() * p["w"])

@@ -82,7 +82,7 @@ class Optimizer:
             as in optax. A step's time and memory then follow the table's size.
         implementation: "xla" or "native" forces a kernel; see `jsparse.use_implementation`.
 
-    Example:
+    Examples:
         >>> def signum(w, g, slots, step):
         ...     trace = 0.9 * slots["trace"] + g
         ...     return w - step.learning_rate * jnp.sign(trace), {"trace": trace}

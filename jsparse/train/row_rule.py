@@ -21,7 +21,7 @@ class Slot:
         decays: Whether weight decay shrinks it too. Set this if the rule derives the weights from
             the slot, as FTRL does, since decay would otherwise be undone at once.
 
-    Example:
+    Examples:
         >>> jsparse.train.rowwise_adagrad(0.1).slots
         {'accumulator': Slot(initial=0.0, per_row=True, decays=False)}
     """

@@ -48,7 +48,7 @@ def sgd(
         nesterov: Whether to step along `g + momentum * trace` instead.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.sgd(0.5), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0])
@@ -82,7 +82,7 @@ def keras_momentum(
         nesterov: Whether to step by `momentum * velocity - learning_rate * g` instead.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.keras_momentum(0.5), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0])
@@ -112,7 +112,7 @@ def proximal_sgd(
         l2: The strength of the L2 penalty.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.proximal_sgd(0.5, l1=1.0), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0])
@@ -141,7 +141,7 @@ def adagrad(
         eps: Added outside the root, as in TensorFlow and PyTorch. optax adds it inside.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.adagrad(2.5, 16.0, eps=0.0), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0])
@@ -172,7 +172,7 @@ def rowwise_adagrad(
         eps: Added outside the root.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.rowwise_adagrad(2.5), jnp.ones((3, 2))
         >>> grads = jsparse.IndexedSlices([[1.0, 7.0]], [1], (3, 2))
         >>> table, state = opt.apply(grads, opt.init(table), table)
@@ -206,7 +206,7 @@ def proximal_adagrad(
         l2: The strength of the L2 penalty.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.proximal_adagrad(2.5, 16.0, l1=0.5), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0].round(2))
@@ -245,7 +245,7 @@ def adagrad_da(
         l2: The strength of the L2 penalty.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.adagrad_da(1.25, 16.0, l1=1.0), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0])
@@ -293,7 +293,7 @@ def ftrl(
             suits schedules that come near zero.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.ftrl(1.0, initial_accumulator_value=16.0), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0])
@@ -338,7 +338,7 @@ def adadelta(
         eps: Added inside both roots. It sets the size of the first steps.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.adadelta(1.0, rho=0.0, eps=16.0), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0].round(2))
@@ -376,7 +376,7 @@ def rmsprop(
         momentum: The decay of "trace", a running sum of the steps. With None there is no such slot.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.rmsprop(0.25, decay=0.75), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0].round(2))
@@ -420,7 +420,7 @@ def adam(
         eps: Added to the root in the denominator.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.adam(0.1), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0].round(2))
@@ -456,7 +456,7 @@ def adamw(
         weight_decay: A touched row loses the fraction `learning_rate * weight_decay`.
         **options: Catch-up decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.adamw(0.1, weight_decay=2.0), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0].round(2))
@@ -482,7 +482,7 @@ def amsgrad(
         eps: Added to the root in the denominator.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.amsgrad(0.1), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
         >>> print(opt.apply(grads, opt.init(table), table)[0].round(2))

@@ -40,7 +40,7 @@ def init_table(
         sharding: A `NamedSharding`, or a `jax.P` on the mesh that `jax.set_mesh` set.
         dtype: The table's dtype.
 
-    Example:
+    Examples:
         >>> mesh = jax.make_mesh((jax.device_count(),), ("x",), (jax.sharding.AxisType.Explicit,))
         >>> with jax.set_mesh(mesh):
         ...     normal, key = jax.nn.initializers.normal(), jax.random.key(0)
@@ -78,7 +78,7 @@ def interleave(ids: Any, num_rows: int) -> Array:
     that does not depend on the mesh, so a checkpoint serves any number of devices. Ids out of range
     stay as they are.
 
-    Example:
+    Examples:
         >>> print(jsparse.train.interleave([0, 1, 2, 3, 4, -1], 16))
         [ 0  8  4 12  1 -1]
     """
@@ -108,7 +108,7 @@ def all_reduce_gradients(grads: Any, axis_name: Any, reduction: Reduction = "mea
         axis_name: The mesh axis that the batch is split over, or a tuple of them.
         reduction: "sum" or "mean".
 
-    Example:
+    Examples:
         >>> mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))
         >>> @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
         ... def gradient(table, ids):

@@ -102,7 +102,7 @@ def unstack_tables(tree: Any) -> Any:
     belongs to id `i`. A sharded table stays sharded, and ends in rows of padding. Leaves of
     `jax.ShapeDtypeStruct` give such leaves, with the shardings that Orbax should restore to.
 
-    Example:
+    Examples:
         >>> config = jsparse.train.TableConfig(10, 4, name="items")
         >>> collection = jsparse.train.TableCollection({"id": jsparse.train.FeatureConfig(config)})
         >>> jsparse.train.unstack_tables(collection.init(jax.random.key(0)))["items"].shape
@@ -131,7 +131,7 @@ def stack_tables(tree: Any, like: Any) -> Any:
         like: A pytree with the wanted layout. Only its shapes and dtypes are read, so it may come
             from `jax.eval_shape`.
 
-    Example:
+    Examples:
         >>> config = jsparse.train.TableConfig(3, 1, name="items")
         >>> collection = jsparse.train.TableCollection({"id": jsparse.train.FeatureConfig(config)})
         >>> like = jax.eval_shape(collection.init, jax.random.key(0))

@@ -24,7 +24,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
         params: A pytree of arrays. Integer leaves stay as they are.
         updates: For each leaf an array, an `IndexedSlices`, or None for no change.
 
-    Example:
+    Examples:
         >>> opt, table = jsparse.train.sgd(0.5), jnp.ones(3)
         >>> grads = jsparse.IndexedSlices([1.0], [2], (3,))
         >>> updates, state = opt.update(grads, opt.init(table), table)
@@ -51,7 +51,7 @@ def global_norm(updates: Any) -> Array:
         updates: A pytree of arrays and `IndexedSlices`. Integer leaves do not count, and narrow
             floats count as float32.
 
-    Example:
+    Examples:
         >>> grads = {"table": jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,)), "w": jnp.array(4.0)}
         >>> print(jsparse.train.global_norm(grads))
         5.0
@@ -72,7 +72,7 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
     Args:
         max_norm: Gradients with a larger norm are scaled down to this one.
 
-    Example:
+    Examples:
         >>> grads = jsparse.IndexedSlices([1.0, 3.0], [1, 1], (3,))
         >>> grads, _ = jsparse.train.clip_by_global_norm(2.0).update(grads, None)
         >>> print(jsparse.to_dense(grads))

@@ -36,7 +36,7 @@ def normalize_adjacency(
         mode: "symmetric", "row" or "column".
         add_self_loops: Normalise `A + I`, which has a further slot for each node.
 
-    Example:
+    Examples:
         >>> edges = jsparse.SparseTensor([[0, 1], [1, 0]], [1.0, 1.0], (2, 2))
         >>> print(jsparse.to_dense(jsparse.normalize_adjacency(edges, "row", add_self_loops=True)))
         [[0.5 0.5]

@@ -73,7 +73,7 @@ class CholeskyAnalysis:
         permutation: `[..., n]`, in NumPy. The factor is that of `A[permutation][:, permutation]`.
         factor_entries: The number of entries of the factor.
 
-    Example:
+    Examples:
         >>> analysis = jsparse.analyze_cholesky(jsparse.diags([-1, 2, -1], [-1, 0, 1], (4, 4)))
         >>> analysis
         CholeskyAnalysis(shape=(4, 4), factor_entries=7)
@@ -145,7 +145,7 @@ def amd_ordering(a: SparseTensor) -> Array:
     Returns:
         `[..., n]` integers.
 
-    Example:
+    Examples:
         >>> star = jsparse.SparseTensor([[1, 0], [2, 0], [3, 0]], jnp.ones(3), (4, 4))
         >>> int(jsparse.amd_ordering(star)[-1])  # The hub goes last.
         0
@@ -165,7 +165,7 @@ def analyze_cholesky(a: SparseTensor, permutation: Any = None) -> CholeskyAnalys
         a: `[..., n, n]`, with concrete indices. Its values are not read.
         permutation: `[..., n]`: the order of elimination. By default `amd_ordering(a)`.
 
-    Example:
+    Examples:
         >>> a = jsparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (3, 3))
         >>> analysis = jsparse.analyze_cholesky(a)
         >>> solve = jax.jit(lambda a, b: jsparse.solve(a, b, analysis=analysis))

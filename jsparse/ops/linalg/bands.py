@@ -27,7 +27,7 @@ def diagonal(a: SparseTensor, offset: int = 0) -> Array:
         a: `[..., m, n]`.
         offset: How far above the main diagonal it lies; below, if negative.
 
-    Example:
+    Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [0, 1]], [1.0, 2.0], (2, 2))
         >>> print(jsparse.diagonal(a), jsparse.diagonal(a, 1))
         [1. 0.] [2.]
@@ -60,7 +60,7 @@ def diags(
         offsets: How far above the main diagonal each lies; below, if negative.
         shape: By default, the square that the first vector fits.
 
-    Example:
+    Examples:
         >>> print(jsparse.to_dense(jsparse.diags([-1, 2, -1], [-1, 0, 1], (3, 3))))
         [[ 2 -1  0]
          [-1  2 -1]
@@ -103,7 +103,7 @@ def tril(
         capacity: The result's number of slots. By default it is exact, and under `jit` that of `a`.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
-    Example:
+    Examples:
         >>> jsparse.tril(jsparse.from_dense(jnp.array([[1, 2], [3, 4]])), -1)
         SparseTensor(int32[2, 2], capacity=1, {(1, 0): 3})
     """
@@ -116,7 +116,7 @@ def triu(
 ) -> SparseTensor:
     """The entries on and above a diagonal, in their order. The arguments are those of `tril`.
 
-    Example:
+    Examples:
         >>> jsparse.triu(jsparse.from_dense(jnp.array([[1, 2], [3, 4]])), 1)
         SparseTensor(int32[2, 2], capacity=1, {(0, 1): 2})
     """

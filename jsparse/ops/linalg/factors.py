@@ -41,7 +41,7 @@ def cholesky(
         on_error: If `a` is indefinite, singular or far from Hermitian: "raise", under `jit` too,
             or make the values "nan".
 
-    Example:
+    Examples:
         >>> jsparse.cholesky(jsparse.from_dense(jnp.array([[4.0, 2.0], [2.0, 10.0]])))
         SparseTensor(float32[2, 2], capacity=3, {(0, 0): 2.0, (1, 0): 1.0, (1, 1): 3.0})
     """
@@ -82,7 +82,7 @@ def logdet(
     Returns:
         `[...]` real numbers.
 
-    Example:
+    Examples:
         >>> print(jnp.exp(jsparse.logdet(jsparse.diags(jnp.array([2.0, 3.0])))).round(4))
         6.0
     """

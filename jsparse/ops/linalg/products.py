@@ -78,7 +78,7 @@ def sparse_sparse_matmul(
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
         implementation: Forces the "xla" or the "native" kernels.
 
-    Example:
+    Examples:
         >>> path = jsparse.SparseTensor([[0, 1], [1, 2]], [2.0, 3.0], (3, 3))
         >>> path @ path
         SparseTensor(float32[3, 3], capacity=1, {(0, 2): 6.0})
@@ -173,7 +173,7 @@ class MatmulPlan:
     It is a pytree. Pass a large one to a jitted function as an argument, which compiles faster
     than closing over it.
 
-    Example:
+    Examples:
         >>> path = jsparse.SparseTensor([[0, 1], [1, 2]], [2.0, 3.0], (3, 3))
         >>> jsparse.plan_matmul(path, path)
         MatmulPlan(shape=(3, 3), capacity=1)
@@ -244,7 +244,7 @@ def plan_matmul(
     `plan(a, b)` is `sparse_sparse_matmul` with these arguments, for any values in the same slots.
     Its size is exact under `jit` too. The indices of `a` and `b` must be concrete here.
 
-    Example:
+    Examples:
         >>> path = jsparse.SparseTensor([[0, 1], [1, 2]], [2.0, 3.0], (3, 3))
         >>> plan = jsparse.plan_matmul(path, path)
         >>> jax.jit(lambda a: plan(a, a))(path.with_values([4.0, 5.0]))

@@ -55,7 +55,7 @@ def solve(
         on_error: If `a` is singular or not as declared, or a solve does not converge: "raise",
             under `jit` too, or give "nan".
 
-    Example:
+    Examples:
         >>> a = jsparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (3, 3))
         >>> print(jsparse.solve(a, jnp.ones(3)))
         [1.5 2.  1.5]
@@ -107,7 +107,7 @@ def triangular_solve(
         unit_diagonal: Take the diagonal to hold ones, whatever is stored.
         on_error: If the diagonal holds a zero: "raise", under `jit` too, or give "nan".
 
-    Example:
+    Examples:
         >>> a = jsparse.from_dense(jnp.array([[2.0, 0.0], [1.0, 4.0]]))
         >>> print(jsparse.triangular_solve(a, jnp.array([2.0, 9.0])))
         [1. 2.]
