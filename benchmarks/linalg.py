@@ -103,7 +103,9 @@ def gradients(name: str, matrix: csr_array) -> Iterator[Row]:
     scales = itertools.count(1.0, 2.0**-20)  # New values every time, so that no factor is reused.
     for method, options in methods.items():
 
-        def loss(scale: float, a: jsparse.SparseTensor, values: jax.Array, options=options) -> Any:
+        def loss(
+            scale: float, a: jsparse.SparseTensor, values: jax.Array, options: Any = options
+        ) -> Any:
             x = jsparse.solve(a.with_values(scale * values), b, **options)
             return jnp.vdot(x, b).real
 

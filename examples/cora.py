@@ -3,8 +3,9 @@
 import argparse
 import collections
 import pickle
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +30,14 @@ class Graph(NamedTuple):
     test: jax.Array
 
 
+Init = Callable[[jax.Array, int, int], Any]  # Takes a key and the numbers of words and classes.
+Predict = Callable[[Any, Graph, jax.Array | None], jax.Array]
+
+
 class _DataUnpickler(pickle.Unpickler):
     """Builds arrays and containers only, so that a downloaded file cannot run code."""
 
-    def find_class(self, module, name):
+    def find_class(self, module: str, name: str) -> Any:
         allowed = {
             "csr_matrix": scipy.sparse.csr_matrix,
             "_reconstruct": np.empty(0).__reduce__()[0],
@@ -47,8 +52,8 @@ class _DataUnpickler(pickle.Unpickler):
         return allowed[name]
 
 
-def _read_planetoid(folder):
-    def load(suffix):
+def _read_planetoid(folder: Path) -> tuple[Any, ...]:
+    def load(suffix: str) -> Any:
         with open(folder / f"ind.cora.{suffix}", "rb") as file:
             return _DataUnpickler(file, encoding="latin1").load()  # Python 2 wrote them.
 
@@ -68,7 +73,7 @@ def _read_planetoid(folder):
     return features, citations, labels, train, validation, test
 
 
-def _read_npz(path):
+def _read_npz(path: Path) -> tuple[Any, ...]:
     with np.load(path) as file:
         arrays = (file["x_data"], file["x_indices"], file["x_indptr"])
         features = scipy.sparse.csr_array(arrays, shape=file["x_shape"])
@@ -76,7 +81,7 @@ def _read_npz(path):
         return features, *(file[name] for name in names)
 
 
-def read_cora(path):
+def read_cora(path: Path) -> Graph:
     features, citations, *nodes = (
         _read_npz(path) if path.suffix == ".npz" else _read_planetoid(path)
     )
@@ -89,12 +94,12 @@ def read_cora(path):
     return Graph(*map(jsparse.prepare, matrices), *(jnp.asarray(x, np.int32) for x in nodes))
 
 
-def split(key, count):
+def split(key: jax.Array | None, count: int) -> list[Any]:
     """Models are scored with a key of None, which turns dropout off."""
-    return [None] * count if key is None else jax.random.split(key, count)
+    return [None] * count if key is None else list(jax.random.split(key, count))
 
 
-def dropout(key, x, rate):
+def dropout(key: jax.Array | None, x: Any, rate: float) -> Any:
     """Works on dense and sparse arrays."""
     if key is None:
         return x
@@ -103,15 +108,22 @@ def dropout(key, x, rate):
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 
 
-def train(graph, init, predict, optimizer, seeds, epochs):
+def train(
+    graph: Graph,
+    init: Init,
+    predict: Predict,
+    optimizer: optax.GradientTransformation,
+    seeds: int,
+    epochs: int,
+) -> np.ndarray:
     """The validation and the test accuracy after each epoch, as `[seeds, epochs, 2]`."""
 
-    def loss_fn(params, graph, key):
+    def loss_fn(params: Any, graph: Graph, key: jax.Array) -> jax.Array:
         logits, labels = predict(params, graph, key)[graph.train], graph.labels[graph.train]
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
     @jax.jit
-    def step(params, state, key, graph):
+    def step(params: Any, state: Any, key: jax.Array, graph: Graph) -> tuple[Any, ...]:
         key, dropout_key = jax.random.split(key)
         updates, state = optimizer.update(
             jax.grad(loss_fn)(params, graph, dropout_key), state, params
@@ -133,7 +145,7 @@ def train(graph, init, predict, optimizer, seeds, epochs):
     return accuracies
 
 
-def plot(validation, path):
+def plot(validation: np.ndarray, path: Path) -> None:
     figure = Figure()
     axes = figure.add_subplot(xlabel="epoch", ylabel="validation accuracy")
     axes.plot(validation.T, color="lightgrey")
@@ -142,7 +154,15 @@ def plot(validation, path):
     figure.savefig(path)
 
 
-def run(name, description, init, predict, optimizer, epochs, argv=None):
+def run(
+    name: str,
+    description: str | None,
+    init: Init,
+    predict: Predict,
+    optimizer: optax.GradientTransformation,
+    epochs: int,
+    argv: list[str] | None = None,
+) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "data",

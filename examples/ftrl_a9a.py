@@ -8,6 +8,7 @@ files with two classes and indices from 1 works too.
 import argparse
 import functools
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,10 @@ from tqdm import tqdm
 
 import jsparse
 
+Rows = tuple[jsparse.SparseTensor, np.ndarray]  # Features and labels.
 
-def read_split(paths):
+
+def read_split(paths: list[Path]) -> list[Rows]:
     """For each file, a matrix of features, all of one width, and labels of 0 or 1."""
     files = [jsparse.io.read_svmlight(path, zero_based=False) for path in paths]
     classes = np.unique(np.concatenate([labels for _, labels in files]))
@@ -32,24 +35,26 @@ def read_split(paths):
     ]
 
 
-def loss_fn(weights, bias, batch):
+def loss_fn(weights: jax.Array, bias: jax.Array, batch: jsparse.io.Batch) -> jax.Array:
     features, labels = batch.data
     losses = optax.sigmoid_binary_cross_entropy(features @ weights + bias, labels)
     return (losses * batch.mask).sum()
 
 
 @jax.jit
-def score(weights, bias, features, labels):
+def score(
+    weights: jax.Array, bias: jax.Array, features: jsparse.SparseTensor, labels: np.ndarray
+) -> tuple[jax.Array, jax.Array]:
     """The accuracy, and the share of weights that are exactly zero."""
     return ((features @ weights + bias > 0) == labels).mean(), (weights == 0).mean()
 
 
-def train(training, test, l1, epochs):
+def train(training: Rows, test: Rows, l1: float, epochs: int) -> np.ndarray:
     """Returns `score` on the test set after each epoch."""
     optimizer = jsparse.train.ftrl(0.1, l1=l1, beta=1.0)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params, state, batch):
+    def step(params: Any, state: Any, batch: jsparse.io.Batch) -> tuple[Any, Any]:
         grads = jsparse.grad(loss_fn, argnums=(0, 1))(*params, batch)
         return optimizer.apply(grads, state, params)
 
@@ -63,7 +68,7 @@ def train(training, test, l1, epochs):
     return np.array(scores)
 
 
-def main(argv=None):
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path, help="a9a")
     parser.add_argument("test", type=Path, help="a9a.t")

@@ -1,5 +1,7 @@
 """Classifies Cora's papers with a graph attention network (Veličković et al., 2018)."""
 
+from typing import Any
+
 import cora
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,11 @@ import jsparse
 
 HEADS, HIDDEN, DROPOUT, EPOCHS = 8, 8, 0.6, 200
 OPTIMIZER = optax.chain(optax.add_decayed_weights(5e-4), optax.adam(0.005))
+Layer = dict[str, jax.Array]
 
 
-def init(key, words, classes):
-    def layer(key, inputs, heads, outputs):
+def init(key: jax.Array, words: int, classes: int) -> list[Layer]:
+    def layer(key: jax.Array, inputs: int, heads: int, outputs: int) -> Layer:
         glorot, keys = jax.nn.initializers.glorot_uniform(), jax.random.split(key, 3)
         return {
             "weights": glorot(keys[0], (inputs, heads * outputs)),
@@ -25,7 +28,7 @@ def init(key, words, classes):
     return [layer(first, words, HEADS, HIDDEN), layer(second, HEADS * HIDDEN, 1, classes)]
 
 
-def attend(layer, x, edges, key):
+def attend(layer: Layer, x: Any, edges: jsparse.SparseTensor, key: jax.Array | None) -> jax.Array:
     """In each head, a paper takes a mean of its neighbours, with weights that it learns."""
     input_key, attention_key, value_key = cora.split(key, 3)
     values = cora.dropout(input_key, x, DROPOUT) @ layer["weights"]
@@ -40,13 +43,13 @@ def attend(layer, x, edges, key):
     return heads.reshape(len(heads), -1) + layer["bias"]
 
 
-def predict(params, graph, key):
+def predict(params: list[Layer], graph: cora.Graph, key: jax.Array | None) -> jax.Array:
     first_key, second_key = cora.split(key, 2)
     hidden = jax.nn.elu(attend(params[0], graph.features, graph.edges, first_key))
     return attend(params[1], hidden, graph.edges, second_key)
 
 
-def main(argv=None):
+def main(argv: list[str] | None = None) -> None:
     cora.run("gat", __doc__, init, predict, OPTIMIZER, EPOCHS, argv)
 
 

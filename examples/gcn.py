@@ -1,5 +1,7 @@
 """Classifies Cora's papers with a graph convolutional network (Kipf and Welling, 2017)."""
 
+from typing import Any
+
 import cora
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,10 @@ HIDDEN, DROPOUT, EPOCHS = 16, 0.5, 200
 OPTIMIZER = optax.chain(
     optax.add_decayed_weights(5e-4, mask={"hidden": True, "output": False}), optax.adam(0.01)
 )
+Params = dict[str, jax.Array]
 
 
-def init(key, words, classes):
+def init(key: jax.Array, words: int, classes: int) -> Params:
     glorot, keys = jax.nn.initializers.glorot_uniform(), jax.random.split(key)
     return {
         "hidden": glorot(keys[0], (words, HIDDEN)),
@@ -19,10 +22,10 @@ def init(key, words, classes):
     }
 
 
-def predict(params, graph, key):
+def predict(params: Params, graph: cora.Graph, key: jax.Array | None) -> jax.Array:
     scale = (graph.edges @ jnp.ones((len(graph.labels), 1))) ** -0.5
 
-    def convolve(x, weights, key):
+    def convolve(x: Any, weights: jax.Array, key: jax.Array | None) -> jax.Array:
         return scale * (graph.edges @ (scale * (cora.dropout(key, x, DROPOUT) @ weights)))
 
     first_key, second_key = cora.split(key, 2)
@@ -30,7 +33,7 @@ def predict(params, graph, key):
     return convolve(hidden, params["output"], second_key)
 
 
-def main(argv=None):
+def main(argv: list[str] | None = None) -> None:
     cora.run("gcn", __doc__, init, predict, OPTIMIZER, EPOCHS, argv)
 
 

@@ -6,6 +6,7 @@ a grid of noisy sensors reads the temperature u.
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,12 @@ import jsparse
 HEATERS_A_SIDE, SENSOR_SPACING, NOISE, SMOOTHING = 4, 3, 0.01, 0.02
 
 
-def bump(side, x, y, radius):
+def bump(side: int, x: float, y: float, radius: float) -> np.ndarray:
     points = (np.arange(side, dtype=np.float32) + 0.5) / side
     return np.exp(-((points[None, :] - x) ** 2 + (points[:, None] - y) ** 2) / radius**2)
 
 
-def stiffness(log_conductivity):
+def stiffness(log_conductivity: jax.Array) -> jsparse.SparseTensor:
     """The five-point matrix. A face between two cells conducts as their geometric mean."""
     padded, side = jnp.pad(log_conductivity, 1, mode="edge"), len(log_conductivity)
     across = jnp.exp((padded[1:-1, 1:] + padded[1:-1, :-1]) / 2)
@@ -40,7 +41,7 @@ def stiffness(log_conductivity):
     return jsparse.SparseTensor(indices, values, (side * side, side * side))
 
 
-def readings(log_conductivity):
+def readings(log_conductivity: jax.Array) -> jax.Array:
     """The logarithm of the temperature at each sensor, in each experiment."""
     side, spots = len(log_conductivity), (np.arange(HEATERS_A_SIDE) + 0.5) / HEATERS_A_SIDE
     heat = np.stack([bump(side, x, y, 0.05).ravel() for x in spots for y in spots], axis=1)
@@ -49,15 +50,15 @@ def readings(log_conductivity):
     return jnp.log(u.reshape(side, side, -1)[1::SENSOR_SPACING, 1::SENSOR_SPACING])
 
 
-def recover(measured, side, steps):
+def recover(measured: jax.Array, side: int, steps: int) -> np.ndarray:
     optimizer = optax.adam(optax.cosine_decay_schedule(0.05, steps))
 
-    def loss_fn(field):
+    def loss_fn(field: jax.Array) -> jax.Array:
         roughness = (jnp.diff(field, axis=0) ** 2).sum() + (jnp.diff(field, axis=1) ** 2).sum()
         return ((readings(field) - measured) ** 2).sum() + SMOOTHING * roughness
 
     @jax.jit
-    def step(field, state):
+    def step(field: jax.Array, state: Any) -> tuple[jax.Array, Any]:
         updates, state = optimizer.update(jax.grad(loss_fn)(field), state)
         return optax.apply_updates(field, updates), state
 
@@ -68,7 +69,7 @@ def recover(measured, side, steps):
     return np.asarray(field)
 
 
-def plot(fields, path):
+def plot(fields: dict[str, np.ndarray], path: Path) -> None:
     figure = Figure(figsize=(9, 4), layout="constrained")
     for axes, (title, field) in zip(figure.subplots(1, 2), fields.items(), strict=True):
         image = axes.imshow(field, cmap="RdBu_r", vmin=-1.5, vmax=1.5, origin="lower")
@@ -77,7 +78,7 @@ def plot(fields, path):
     figure.savefig(path)
 
 
-def main(argv=None):
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=48, help="cells along each side of the plate")
     parser.add_argument("--steps", type=int, default=400)

@@ -8,6 +8,7 @@ import argparse
 import functools
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +26,10 @@ OPTIMIZERS = {
     "ftrl": jsparse.train.ftrl(0.1, initial_accumulator_value=3.0),
     "adam": jsparse.train.adam(0.005),
 }
+Params = dict[str, jax.Array]
 
 
-def initial_params(num_users, num_items):
+def initial_params(num_users: int, num_items: int) -> Params:
     user_key, item_key = jax.random.split(jax.random.key(0))
     return {
         "users": 0.05 * jax.random.normal(user_key, (num_users, RANK)),
@@ -37,22 +39,29 @@ def initial_params(num_users, num_items):
     }
 
 
-def predict(params, users, items):
+def predict(params: Params, users: np.ndarray, items: np.ndarray) -> jax.Array:
     affinity = (params["users"][users] * params["items"][items]).sum(axis=-1)
     return affinity + params["user_bias"][users] + params["item_bias"][items]
 
 
-def loss_fn(params, users, items, targets):
+def loss_fn(params: Params, users: np.ndarray, items: np.ndarray, targets: np.ndarray) -> jax.Array:
     errors = predict(params, users, items) - targets
     norms = (params["users"][users] ** 2).sum() + (params["items"][items] ** 2).sum()
     return (errors**2).sum() + PENALTY * norms
 
 
-def train(optimizer, params, users, items, targets, epochs):
+def train(
+    optimizer: jsparse.train.Optimizer,
+    params: Params,
+    users: np.ndarray,
+    items: np.ndarray,
+    targets: np.ndarray,
+    epochs: int,
+) -> tuple[Params, float]:
     """Returns the trained parameters, and the ratings a second in the median epoch."""
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params, state, *batch):
+    def step(params: Params, state: Any, *batch: np.ndarray) -> tuple[Params, Any]:
         grads = jsparse.grad(loss_fn)(params, *batch)  # Holds only the rows that were looked up.
         return optimizer.apply(grads, state, params)
 
@@ -69,7 +78,7 @@ def train(optimizer, params, users, items, targets, epochs):
     return params, np.median(speeds)
 
 
-def main(argv=None):
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ratings", type=Path, help="a CSV file with userId, movieId and rating")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adagrad")
@@ -95,7 +104,7 @@ def main(argv=None):
     optimizer = OPTIMIZERS[args.optimizer]
     params, speed = train(optimizer, params, users[kept], items[kept], targets[kept], args.epochs)
 
-    def estimate(users, items):
+    def estimate(users: np.ndarray, items: np.ndarray) -> np.ndarray:
         estimates = mean + scale * np.asarray(jax.jit(predict)(params, users, items))
         return estimates.clip(ratings.min(), ratings.max())
 

@@ -5,6 +5,7 @@ import gzip
 import itertools
 import re
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pandas as pd
@@ -53,7 +54,7 @@ def read_ratings(path: Path) -> pd.DataFrame:
         raise ValueError(f"{path}: {str(error).strip()}") from None
 
 
-def _find_header(file) -> tuple[int, str, list[int]]:
+def _find_header(file: TextIO) -> tuple[int, str, list[int]]:
     """The number of lines above the header, its separator, and the places of the columns."""
     lines = itertools.islice(file, MAX_LINES_ABOVE_HEADER + 1)
     for (number, line), separator in itertools.product(enumerate(lines), ",;\t|"):

@@ -14,6 +14,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,9 +26,10 @@ import jsparse
 
 WIDTH, BATCH_SIZE, BAG_LENGTH = 32, 1536, 8
 OPTIMIZER = jsparse.train.adagrad(0.5, initial_accumulator_value=1e-6)
+Params = dict[str, jax.Array]
 
 
-def make_batch(step_number, num_rows):
+def make_batch(step_number: int, num_rows: int) -> list[jax.Array]:
     """Bags of ids, the small ones frequent, labelled by whether most are odd."""
     ids = np.random.default_rng(step_number).zipf(1.3, (BATCH_SIZE, BAG_LENGTH)) - 1
     ids = np.where(ids < num_rows, ids, -1).astype(np.int32)
@@ -39,11 +41,11 @@ def make_batch(step_number, num_rows):
     ]
 
 
-def by_rows():
+def by_rows() -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.get_mesh(), jax.P("x"))
 
 
-def loss_fn(params, ids, labels):
+def loss_fn(params: Params, ids: jax.Array, labels: jax.Array) -> jax.Array:
     rows = jsparse.train.interleave(ids, len(params["table"]))  # Spreads the frequent ids.
     pooled = jsparse.embedding_lookup_sparse(
         params["table"], jsparse.SparseTensor.from_padded(rows)
@@ -52,13 +54,15 @@ def loss_fn(params, ids, labels):
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
-def step(params, state, ids, labels):
+def step(
+    params: Params, state: Any, ids: jax.Array, labels: jax.Array
+) -> tuple[Params, Any, jax.Array]:
     loss, grads = jsparse.value_and_grad(loss_fn)(params, ids, labels)
     params, state = OPTIMIZER.apply(grads, state, params)
     return params, state, loss
 
 
-def train(args, checkpoints):
+def train(args: argparse.Namespace, checkpoints: ocp.CheckpointManager | None) -> None:
     normal, key = jax.nn.initializers.normal(0.1), jax.random.key(0)
     params = {
         "table": jsparse.train.init_table(normal, key, (args.rows, WIDTH), by_rows()),
@@ -85,7 +89,7 @@ def train(args, checkpoints):
                 checkpoints.save(number, args=ocp.args.StandardSave(tree))
 
 
-def launch(count, argv):
+def launch(count: int, argv: list[str]) -> None:
     """Runs this program as `count` processes, which meet at a free port on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -95,7 +99,7 @@ def launch(count, argv):
         raise SystemExit("A process failed. Run the same command again to resume.")
 
 
-def main(argv):
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

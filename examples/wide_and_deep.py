@@ -9,7 +9,9 @@ import argparse
 import functools
 import itertools
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,9 +32,11 @@ import jsparse
 FIELDS = COUNTS + CATEGORIES
 CROSSES = [("C14", "C17"), ("C17", "C23"), ("C6", "C20"), ("I6", "I13"), ("I7", "I11")]
 BUCKETS, WIDTH, HIDDEN, BATCH_SIZE = 2**18, 8, 64, 128
+Clicks = dict[str, np.ndarray]
+Params = dict[str, Any]
 
 
-def read_clicks(path, rows):
+def read_clicks(path: Path, rows: int) -> Clicks:
     """The first rows of a log, as labels, scaled counts, and an id for each field and cross."""
     table = read_log(path, rows)
     logs = np.log1p(table[COUNTS].clip(lower=0))
@@ -48,7 +52,7 @@ def read_clicks(path, rows):
     }
 
 
-def initial_params():
+def initial_params() -> Params:
     glorot, keys = jax.nn.initializers.glorot_uniform(), jax.random.split(jax.random.key(0), 4)
     sizes = itertools.pairwise([len(FIELDS) * WIDTH + len(COUNTS), HIDDEN, HIDDEN, 1])
     layers = [
@@ -58,7 +62,7 @@ def initial_params():
     return {"wide": jnp.zeros(BUCKETS), "deep": {"table": table, "layers": layers}}
 
 
-def predict(params, clicks):
+def predict(params: Params, clicks: Clicks) -> jax.Array:
     """The logits."""
     wide = jsparse.embedding_lookup(params["wide"], clicks["ids"]).sum(axis=1)
     rows = jsparse.embedding_lookup(params["deep"]["table"], clicks["ids"][:, : len(FIELDS)])
@@ -69,12 +73,12 @@ def predict(params, clicks):
     return wide + (x @ last_weights + last_bias)[:, 0]
 
 
-def loss_fn(params, batch):
+def loss_fn(params: Params, batch: jsparse.io.Batch) -> jax.Array:
     losses = optax.sigmoid_binary_cross_entropy(predict(params, batch.data), batch.data["label"])
     return (losses * batch.mask).sum()
 
 
-def train(training, epochs, folder):
+def train(training: Clicks, epochs: int, folder: Path) -> Iterator[tuple[int, Params]]:
     """Yields the epoch and the parameters: at the start or the last checkpoint, then after each."""
     batches = jsparse.io.batches(training, BATCH_SIZE, seed=0, epochs=epochs)
     params, per_epoch = initial_params(), len(batches) // epochs
@@ -88,7 +92,7 @@ def train(training, epochs, folder):
     state = {part: optimizer.init(params[part]) for part, optimizer in optimizers.items()}
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params, state, batch):
+    def step(params: Params, state: Any, batch: jsparse.io.Batch) -> tuple[Params, Any]:
         grads = jsparse.grad(loss_fn)(params, batch)
         for part, optimizer in optimizers.items():
             params[part], state[part] = optimizer.apply(grads[part], state[part], params[part])
@@ -109,10 +113,10 @@ def train(training, epochs, folder):
             yield epoch + 1, params
 
 
-def logistic_regression(training, test):
+def logistic_regression(training: Clicks, test: Clicks) -> np.ndarray:
     """scikit-learn's logits from the same features, with its penalty cross-validated."""
 
-    def matrix(clicks):
+    def matrix(clicks: Clicks) -> scipy.sparse.csr_array:
         ids = clicks["ids"]
         rows = np.arange(len(ids), dtype=np.int32).repeat(ids.shape[1])
         one_hot = scipy.sparse.coo_array(
@@ -127,7 +131,7 @@ def logistic_regression(training, test):
     return search.fit(matrix(training), training["label"]).decision_function(matrix(test))
 
 
-def main(argv=None):
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path, help="a log, plain or gzip")
     parser.add_argument(
@@ -150,7 +154,7 @@ def main(argv=None):
     if any(np.bincount(x["label"].astype(int), minlength=2).min() < 3 for x in (training, test)):
         raise SystemExit("The training and the test rows each need 3 clicks and 3 others, or more.")
 
-    def score(logits):
+    def score(logits: Any) -> tuple[float, float]:
         chances = scipy.special.expit(np.asarray(logits, np.float64))
         return roc_auc_score(test["label"], chances), log_loss(test["label"], chances)
 
