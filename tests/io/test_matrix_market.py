@@ -29,7 +29,7 @@ def read(tmp_path, content):
         CLEAN.replace(b"\n", b"\r"),
         b"\n" + CLEAN.replace(b"\n", b" \n% caf\xe9\n\n").replace(b" ", b" \t"),
         CLEAN.replace(b"1.5e1", b"+15. % note"),
-        gzip.compress(CLEAN),
+        gzip.compress(CLEAN, mtime=0),
         bz2.compress(CLEAN),
         lzma.compress(CLEAN),
     ],
@@ -84,7 +84,7 @@ def test_scipy_reads_what_is_written(dtype, rng, tmp_path):
         (CLEAN.replace(b"general", b"symmetric"), "square"),
         (CLEAN.replace(b"coordinate", b"array"), "dense"),
         (CLEAN.decode().encode("utf-16"), "line 1 .*not UTF-8"),
-        (gzip.compress(CLEAN)[:-9], "ended before"),
+        (gzip.compress(CLEAN, mtime=0)[:-9], "ended before"),
         (b"", "must start with"),
     ],
 )

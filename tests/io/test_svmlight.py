@@ -24,7 +24,7 @@ def read(tmp_path, content, **options):
         CLEAN.replace(b"\n", b"\r"),
         b"# caf\xe9\n" + CLEAN.replace(b"\n", b" # note\n").replace(b" ", b"\t"),
         b"+1 qid:1 0:0.5 2:2\n-1 qid:1\n2 qid:2 1:4\n",
-        gzip.compress(CLEAN),
+        gzip.compress(CLEAN, mtime=0),
     ],
 )
 def test_files_as_people_save_them(content, tmp_path):
@@ -44,7 +44,7 @@ def test_the_base_and_the_width_can_be_given(tmp_path):
         (CLEAN.replace(b"2:4", b"4294967297:4"), {}, r"line 3 .*2\^31"),
         (CLEAN.replace(b"2:4", b"0:4"), {"zero_based": False}, "line 3 "),
         (CLEAN, {"num_features": 2}, "3 features"),
-        (gzip.compress(CLEAN)[:-9], {}, "ended before"),
+        (gzip.compress(CLEAN, mtime=0)[:-9], {}, "ended before"),
         (b"", {}, "no examples"),
     ],
 )
