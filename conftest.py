@@ -1,7 +1,10 @@
 """What the tests and the docstrings' examples share."""
 
+import os
+
 import jax
 import jax.numpy as jnp
+import jaxlib
 import pytest
 
 import jsparse
@@ -9,6 +12,8 @@ import jsparse
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' time is mostly compilation, of programs that then run once on a few numbers.
 jax.config.update("jax_disable_most_optimizations", True)
+if jaxlib.__version__ == "0.10.2":  # Its older emitters compile sooner; later releases lack them.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 def pytest_ignore_collect(collection_path):
