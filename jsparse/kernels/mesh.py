@@ -58,6 +58,12 @@ def split_like(x: Array, model: Array) -> Array:
     return split_as(x, () if not mesh or len(x) % count_shards(mesh, axes) else axes)
 
 
+def gathered_for(table: Array, slots: Array) -> Array:
+    """`slots`, no longer split over the axes that split the table."""
+    taken = sum(axes_of(table), ())
+    return split_as(slots, tuple(name for name in axes_of(slots)[0] if name not in taken))
+
+
 def whole(tree: Any) -> Any:
     """The same arrays, whole on every device."""
     return jax.tree.map(split_as, tree)

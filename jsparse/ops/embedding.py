@@ -17,7 +17,7 @@ from jsparse.indexing import (
 )
 from jsparse.kernels import gather, sum_by_row
 from jsparse.kernels.backends import Implementation, use_implementation
-from jsparse.kernels.mesh import axes_of, split_as, split_like
+from jsparse.kernels.mesh import axes_of, gathered_for, split_as, split_like
 from jsparse.ops.checks import (
     aligned_values,
     as_dense,
@@ -182,6 +182,8 @@ def _lookup_bags(
         is_entry &= weights > 0
     bags = jnp.where(is_entry, flatten_coordinates(tensor.indices[:, :-1], batch), PADDING)
     if max_norm is None:
+        # Gathered here, or the lookup and the update would each do it.
+        bags = gathered_for(table, bags)
         pooled = pool(table, ids, bags, weights, num_bags, combiner)
     else:
         rows = _lookup(table, jnp.where(is_entry, ids, PADDING), max_norm)
