@@ -16,7 +16,7 @@ builder/bin/python -m build --outdir dist source >build.log
 declare -A sources=(
   [wheel]="file://$(echo "$work"/dist/*.whl)"
   [archive]="file://$(echo "$work"/dist/*.tar.gz)"
-  [git]="git+file://$work/source"
+  [git]="git+file://localhost$work/source"
 )
 
 # check PYTHON SOURCE KERNELS: the demo must say that it ran on those kernels.

@@ -47,8 +47,8 @@ JSPARSE_INLINE T Evaluate(T a, T b, T c) {
   if constexpr (kOp == Op::kSubtract) return a - b;
   if constexpr (kOp == Op::kMultiply) return a * b;
   if constexpr (kOp == Op::kDivide) return a / b;
-  if constexpr (kOp == Op::kMinimum) return (a < b) | (a != a) ? a : b;
-  if constexpr (kOp == Op::kMaximum) return (a > b) | (a != a) ? a : b;
+  if constexpr (kOp == Op::kMinimum) return ((a < b) | (a != a)) ? a : b;
+  if constexpr (kOp == Op::kMaximum) return ((a > b) | (a != a)) ? a : b;
   if constexpr (kOp == Op::kPower) return std::pow(a, b);
   if constexpr (kOp == Op::kLess) return a < b ? T{1} : T{0};
   if constexpr (kOp == Op::kLessEqual) return a <= b ? T{1} : T{0};

@@ -1,5 +1,7 @@
 # Neither math flag changes a result; they let square roots and selects vectorise.
 add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno -fno-trapping-math)
+# Conditions are joined with `&` and `|` on purpose, to keep branches out of the inner loops.
+add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-bitwise-instead-of-logical>)
 if(JSPARSE_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
