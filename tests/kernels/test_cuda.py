@@ -14,6 +14,8 @@ import pytest
 
 import jsparse
 from jsparse.kernels import Layout, Pattern, compress, group, sddmm, spmm
+from jsparse.kernels.backends import call_native
+from jsparse.kernels.group import sort_scratch
 from jsparse.kernels.row_update import Clock, update_rows
 from jsparse.slices import RowTerms
 
@@ -150,6 +152,9 @@ def test_sddmm(rng, width, a_dtype, b_dtype, index):
     ("bounds", "index", "slots"),
     [
         ((50,), I32, 1500),
+        ((300,), I32, 9000),  # Two blocks, each with a full tile and a part of one.
+        ((2**32 - 1,), I64, 100),
+        ((2**32,), I64, 100),
         ((0,), I32, 5),
         ((2**31,), I32, 1),
         ((70000, 70000), I32, 600),
@@ -172,10 +177,32 @@ def test_group(rng, bounds, index, slots):
     assert groups.size == len(firsts)
 
 
-@pytest.mark.parametrize(("num_rows", "index"), [(16, I32), (3000, I64)])
-def test_compress(rng, num_rows, index):
-    rows = ids_with_padding(rng, LENGTHS, num_rows, index)
-    cols = rng.integers(-1, 10, len(rows)).astype(index)
+def in_order_around_padding(rng, rows, num_rows):
+    is_entry = in_range(rows, num_rows)
+    rows[is_entry] = np.sort(rows[is_entry])
+    return rows
+
+
+def out_of_order_between_two_blocks(rng, rows, num_rows):
+    return np.tile(np.sort(rng.integers(0, num_rows, 1024)), 2).astype(rows.dtype)
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "index", "arrange"),
+    [
+        (16, I32, lambda rng, rows, num_rows: rows),
+        (3000, I64, lambda rng, rows, num_rows: rows),
+        (16, I32, in_order_around_padding),
+        (3000, I64, in_order_around_padding),
+        (1, I32, in_order_around_padding),
+        (16, I32, out_of_order_between_two_blocks),
+        (16, I32, lambda rng, rows, num_rows: np.full_like(rows, -1)),
+    ],
+)
+def test_compress(rng, num_rows, index, arrange):
+    rows = arrange(rng, ids_with_padding(rng, [*LENGTHS, 900], num_rows, index), num_rows)
+    cols = rng.integers(0, 9, len(rows)).astype(index)
+    cols[-2:] = [-1, 9]
     layout = run("compress", lambda *ids: compress(*ids, num_rows, 9), rows, cols)
 
     slots = np.flatnonzero(in_range(rows, num_rows) & in_range(cols, 9))
@@ -184,6 +211,24 @@ def test_compress(rng, num_rows, index):
     np.testing.assert_array_equal(layout.offsets, np.searchsorted(rows[slots], range(num_rows + 1)))
     assert layout.slots.tolist() == [*slots, *padding]
     assert layout.sources.tolist() == [*cols[slots], *padding]
+
+
+@pytest.mark.parametrize("is_in_order", [True, False])
+def test_compress_sorts_only_rows_that_are_out_of_order(rng, is_in_order):
+    """The entries stand in the scratch's first array, and only a sort copies them to its second."""
+    slots, num_rows = 300, 5000
+    rows = rng.choice(num_rows, slots, replace=False).astype(I32)
+    rows = np.sort(rows) if is_in_order else rows
+
+    def scratch(rows):
+        results = [*jax.eval_shape(lambda: compress(rows, rows, num_rows, num_rows))]
+        results.append(sort_scratch("cuda", slots))
+        return call_native("cuda", "compress", results, rows, rows, num_cols=I64(num_rows))[-1]
+
+    first, second = run("compress", scratch, rows).reshape(-1, 2)[: 2 * slots].reshape(2, slots, 2)
+    entries = set(zip(rows.tolist(), range(slots), strict=True))
+    assert set(map(tuple, first.tolist())) == entries
+    assert (set(map(tuple, second.tolist())) != entries) == is_in_order
 
 
 def every_op(xp, g, w, state, norm, idle):
@@ -258,3 +303,50 @@ def test_stochastic_rounding_has_the_same_noise_everywhere(rng, width):
     with jsparse.use_implementation("xla"):
         expected = jax.jit(update)(table, terms)
     np.testing.assert_array_equal(run("row_update", update, table, terms), expected)
+
+
+def on_both(function, *arguments):
+    """Sees that the CUDA and the XLA kernels give the same bits."""
+    with jsparse.use_implementation("xla"):
+        expected = jax.jit(function)(*arguments)
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(function)(*arguments), expected)
+
+
+def hot_ids(rng, count, bound):
+    """Enough to fill every multiprocessor, with some in most slots, and with padding."""
+    return (rng.zipf(1.1, count) * 7919 % (bound + 2) - 1).astype(I32)
+
+
+@pytest.mark.parametrize("bounds", [(10_000_000,), (200,), (100_000, 100_000)])
+def test_large_groups_equal_xla(rng, bounds):
+    keys = np.stack([hot_ids(rng, 3_000_001, bound) for bound in bounds], axis=1)
+    on_both(functools.partial(group, bounds=bounds), keys)
+
+
+@pytest.mark.parametrize("is_in_order", [True, False])
+@pytest.mark.parametrize(("width", "dtype"), [(16, F32), (64, BF16)])
+def test_large_products_equal_xla(rng, width, dtype, is_in_order):
+    rows, cols = (hot_ids(rng, 1_500_001, 50_000) for _ in range(2))
+    rows = in_order_around_padding(rng, rows, 50_000) if is_in_order else rows
+
+    def products(weights, x, rows, cols):
+        pattern = Pattern(rows, cols)
+        layout = compress(rows, cols, len(x), len(x))
+        return layout, spmm(weights, x, pattern, len(x)), sddmm(x, x, pattern)
+
+    x = whole_numbers(rng, (50_000, width), dtype)
+    on_both(products, whole_numbers(rng, len(rows), F32), x, rows, cols)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(1, F32), (64, F32), (64, BF16)])
+def test_large_row_update_equals_xla(rng, width, dtype):
+    ids = hot_ids(rng, 1_000_001, 100_000)
+    sources = rng.integers(0, 999, len(ids)).astype(I32)
+    terms = RowTerms(ids, whole_numbers(rng, (999, width), dtype), sources)
+    arrays = [whole_numbers(rng, (100_000, width), x) for x in (dtype, F32)]
+
+    def update(arrays, terms):
+        clock = Clock(I32(1), np.uint32(7))
+        return update_rows(lambda g, w, top: [w - g, jnp.maximum(top, g)], arrays, terms, clock)
+
+    on_both(update, arrays, terms)

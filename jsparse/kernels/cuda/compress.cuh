@@ -5,47 +5,91 @@
 
 namespace jsparse::cuda {
 
+// Drops the padding, and sorts what is left only if its rows are out of order. Bags seldom are.
 template <typename Index>
-struct RowOfSlot {
+struct OrderEntries {
+  static constexpr int kThreads = kShareThreads;
+
+  struct Pair {
+    Index row, col;
+  };
+
+  Sorter sorter;
   const Index* rows;
   const Index* cols;
-  int64_t num_rows, num_cols;
-
-  // Padding gets the row after the last.
-  JSPARSE_DEVICE uint32_t operator()(int64_t slot) const {
-    return InRange(rows[slot], num_rows) & InRange(cols[slot], num_cols) ? rows[slot] : num_rows;
-  }
-};
-
-template <typename Index>
-struct WriteLayout {
-  static constexpr int kThreads = kSlotThreads;
-
-  const uint32_t* sorted_rows;
-  const int32_t* order;
-  const Index* cols;
-  int64_t num_slots, num_rows;
+  int64_t num_slots, num_rows, num_cols;
+  int row_bits;
   int32_t* offsets;
   Index* sources;
   int32_t* slots;
 
   JSPARSE_DEVICE void Run() const {
-    ForEachIndex(num_slots, [&](int64_t i) {
-      const bool is_entry = sorted_rows[i] < num_rows;
-      const int32_t slot = order[i];
-      sources[i] = is_entry ? cols[slot] : -1;
-      slots[i] = is_entry ? slot : -1;
-    });
+    const int64_t entries = DropPadding();
+    SyncGrid();
+    const SortItem* items = sorter.items();
+    if (IsOutOfOrder(entries)) {
+      items = sorter.Sort(entries, row_bits).items();
+      WriteSorted(items, entries);
+    }
     // A search for each row costs the same however many of them are empty.
-    ForEachIndex(num_rows + 1, [&](int64_t row) { offsets[row] = FirstPositionOf(row); });
+    ForEachIndex(num_rows + 1, [&](int64_t row) { offsets[row] = FirstAt(row, items, entries); });
   }
 
  private:
-  JSPARSE_DEVICE uint32_t FirstPositionOf(uint32_t row) const {
-    uint32_t low = 0, high = num_slots;
+  JSPARSE_DEVICE int64_t DropPadding() const {
+    const auto load = [&](int64_t slot) { return Pair{rows[slot], cols[slot]}; };
+    const auto holds_entry = [&](Pair pair) {
+      return InRange(pair.row, num_rows) && InRange(pair.col, num_cols);
+    };
+    int64_t own = 0;
+    ForEachInShare(num_slots, load, [&](int64_t, Pair pair, bool exists) {
+      own += Vote::On(exists && holds_entry(pair)).Count();
+    });
+    const Tally tally = AddUpWarps(own, sorter.block_sums());
+    int64_t before = tally.before;
+    ForEachInShare(num_slots, load, [&](int64_t slot, Pair pair, bool exists) {
+      const bool is_entry = exists && holds_entry(pair);
+      const Vote entries = Vote::On(is_entry);
+      const int64_t at = before + entries.CountBefore();
+      before += entries.Count();
+      if (exists && slot >= tally.total) sources[slot] = slots[slot] = -1;
+      if (!is_entry) return;
+      sorter.items()[at] = {static_cast<uint32_t>(pair.row), static_cast<int32_t>(slot)};
+      sources[at] = pair.col;
+      slots[at] = slot;
+    });
+    return tally.total;
+  }
+
+  JSPARSE_DEVICE bool IsOutOfOrder(int64_t entries) const {
+    const SortItem* const items = sorter.items();
+    bool descends = false;
+    ForEachInShare(
+        entries, [&](int64_t i) { return items[Max<int64_t>(i - 1, 0)].key > items[i].key; },
+        [&](int64_t, bool is_descent, bool) { descends |= is_descent; });
+    return AddUpWarps(Vote::On(descends).Count(), sorter.block_sums()).total > 0;
+  }
+
+  JSPARSE_DEVICE void WriteSorted(const SortItem* items, int64_t entries) const {
+    struct Entry {
+      int32_t slot;
+      Index col;
+    };
+    ForEachInShare(
+        entries, [&](int64_t i) { return Entry{items[i].slot, cols[items[i].slot]}; },
+        [&](int64_t i, Entry entry, bool exists) {
+          if (!exists) return;
+          sources[i] = entry.col;
+          slots[i] = entry.slot;
+        });
+  }
+
+  // The position of the first item whose row is at least `row`.
+  JSPARSE_DEVICE static uint32_t FirstAt(uint32_t row, const SortItem* items, uint32_t entries) {
+    uint32_t low = 0, high = entries;
     while (low < high) {
       const uint32_t middle = (low + high) / 2;
-      if (sorted_rows[middle] < row) {
+      if (items[middle].key < row) {
         low = middle + 1;
       } else {
         high = middle;
@@ -64,13 +108,18 @@ inline ffi::Error Compress(cudaStream_t stream, Buffer rows, Buffer cols, Output
   }
   return DispatchIndex(rows, [&](auto index) {
     using Index = decltype(index);
-    SlotSorter sorter(stream, num_slots, *scratch);
-    const RowOfSlot<Index> row_of{Data<Index>(rows), Data<Index>(cols), num_rows, num_cols};
-    JSPARSE_TRY(sorter.SortBy(BitsNeeded(num_rows), row_of));
-    const WriteLayout<Index> kernel{
-        sorter.keys(), sorter.slots(),          row_of.cols,           num_slots,
-        num_rows,      Data<int32_t>(*offsets), Data<Index>(*sources), Data<int32_t>(*slots)};
-    return Launch(stream, kernel, {Max(num_slots, num_rows + 1)});
+    const Sorter sorter(num_slots, *scratch);
+    const OrderEntries<Index> kernel{sorter,
+                                     Data<Index>(rows),
+                                     Data<Index>(cols),
+                                     num_slots,
+                                     num_rows,
+                                     num_cols,
+                                     BitsNeeded(Max<int64_t>(num_rows - 1, 0)),
+                                     Data<int32_t>(*offsets),
+                                     Data<Index>(*sources),
+                                     Data<int32_t>(*slots)};
+    return sorter.Launch(stream, kernel, num_rows + 1);
   });
 }
 

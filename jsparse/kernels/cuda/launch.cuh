@@ -3,8 +3,10 @@
 // Kernels stride over their work, so no result depends on the size of the grid.
 #pragma once
 
+#include <cooperative_groups.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <string>
 
 #include "../common/operands.h"
@@ -23,6 +25,8 @@ constexpr int64_t kMostBlocks = 8192;
 // How many threads must fit on a multiprocessor. Left to aim for more, nvcc saves registers by
 // waiting for one load before it starts the next.
 constexpr int kResidentThreads = 768;
+// Independent loads that a lane starts before it uses the first.
+constexpr int kLoadsInFlight = 4;
 // What every card gives a block without being asked.
 constexpr size_t kMostSharedBytes = 48 * 1024;
 
@@ -34,8 +38,10 @@ inline ffi::Error Checked(cudaError_t status) {
                               ". implementation='xla' does without the CUDA kernels.");
 }
 
+constexpr int ResidentBlocks(int threads) { return std::max(kResidentThreads / threads, 1); }
+
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, kResidentThreads / Kernel::kThreads)
+__global__ void __launch_bounds__(Kernel::kThreads, ResidentBlocks(Kernel::kThreads))
     Run(const __grid_constant__ Kernel kernel) {
   kernel.Run();
 }
@@ -46,9 +52,7 @@ struct Grid {
   size_t shared_bytes = 0;
 };
 
-template <typename Kernel>
-ffi::Error Launch(cudaStream_t stream, const Kernel& kernel, Grid grid,
-                  int block_threads = Kernel::kThreads) {
+inline cudaLaunchConfig_t Configure(cudaStream_t stream, Grid grid, int block_threads) {
   cudaLaunchConfig_t config{};
   config.gridDim.x = Min(CeilDiv(grid.threads, block_threads), kMostBlocks);
   config.gridDim.y = Min(grid.column_tiles, kMostBlocks);
@@ -56,9 +60,38 @@ ffi::Error Launch(cudaStream_t stream, const Kernel& kernel, Grid grid,
   config.blockDim = dim3(block_threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
+  return config;
+}
+
+template <typename Kernel>
+ffi::Error Launch(cudaStream_t stream, const Kernel& kernel, Grid grid,
+                  int block_threads = Kernel::kThreads) {
+  const cudaLaunchConfig_t config = Configure(stream, grid, block_threads);
   return Checked(cudaLaunchKernelEx(&config, Run<Kernel>, kernel));
 }
 
+// For a kernel that calls `SyncGrid`. All its blocks run at once, each on its own multiprocessor.
+template <typename Kernel>
+ffi::Error LaunchTogether(cudaStream_t stream, const Kernel& kernel, Grid grid) {
+  int device, multiprocessors;
+  JSPARSE_TRY(Checked(cudaGetDevice(&device)));
+  JSPARSE_TRY(
+      Checked(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
+  cudaLaunchConfig_t config = Configure(stream, grid, Kernel::kThreads);
+  config.gridDim.x = Min<unsigned>(config.gridDim.x, multiprocessors);
+  cudaLaunchAttribute together{};
+  together.id = cudaLaunchAttributeCooperative;
+  together.val.cooperative = 1;
+  config.attrs = &together;
+  config.numAttrs = 1;
+  return Checked(cudaLaunchKernelEx(&config, Run<Kernel>, kernel));
+}
+
+// Waits for every thread of the grid, and makes what they wrote visible.
+JSPARSE_DEVICE void SyncGrid() { cooperative_groups::this_grid().sync(); }
+
+JSPARSE_DEVICE int LaneInWarp() { return threadIdx.x % kWarp; }
+JSPARSE_DEVICE int WarpInBlock() { return threadIdx.x / kWarp; }
 JSPARSE_DEVICE int64_t ThreadInGrid() { return blockIdx.x * blockDim.x + threadIdx.x; }
 JSPARSE_DEVICE int64_t ThreadsInGrid() { return gridDim.x * blockDim.x; }
 

@@ -1,5 +1,5 @@
-// The CUDA kernels' entry points. It is one translation unit, because parsing XLA's and CUB's
-// headers for each architecture is much of the time that the build takes.
+// The CUDA kernels' entry points. It is one translation unit, because parsing XLA's headers for
+// each architecture is much of the time that the build takes.
 #include "compress.cuh"
 #include "group.cuh"
 #include "row_update.cuh"

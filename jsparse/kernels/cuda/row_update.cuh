@@ -116,7 +116,8 @@ inline ffi::Error RowUpdate(cudaStream_t stream, Buffer starts, Buffer sources, 
     const auto rule = untyped.Typed<std::decay_t<decltype(*sums.partials)>>();
     uintptr_t address_bits = 0;
     for (int i = 0; i < rule.num_arrays; ++i) address_bits |= AddressBits(rule.arrays[i].data);
-    return AfterPieces(stream, sums, address_bits, [&](const auto& summer) {
+    // The rule's registers hold floats, so longer vectors would only crowd shared memory.
+    return AfterPieces<4>(stream, sums, address_bits, [&](const auto& summer) {
       return LaunchUpdateRows(stream, summer, rule, sorted_ids, count);
     });
   });

@@ -16,7 +16,7 @@ struct DotRows {
   Team team;  // Of one way.
 
   JSPARSE_DEVICE void Run() const {
-    const int lane = threadIdx.x % kWarp;
+    const int lane = LaneInWarp();
     for (int64_t k = ThreadInGrid(); k - lane < dots.entries; k += ThreadsInGrid()) {
       const bool exists = k < dots.entries;
       const Index row = exists ? dots.Row(k) : -1, col = exists ? dots.Col(k) : -1;

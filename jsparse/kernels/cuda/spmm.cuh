@@ -47,8 +47,9 @@ inline ffi::Error Spmm(cudaStream_t stream, Buffer offsets, Buffer sources, Buff
                        Output out) {
   const RowSumOperands operands{offsets, sources, slots, weights, x, *partials, piece_length};
   return operands.Dispatch([&](const auto& sums) {
-    return AfterPieces(stream, sums, AddressBits(out->untyped_data()),
-                       [&](const auto& summer) { return LaunchStoreRows(stream, summer, *out); });
+    return AfterPieces<8>(stream, sums, AddressBits(out->untyped_data()), [&](const auto& summer) {
+      return LaunchStoreRows(stream, summer, *out);
+    });
   });
 }
 

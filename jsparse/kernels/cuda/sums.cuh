@@ -210,7 +210,7 @@ struct SumPieces {
 };
 
 // Starts the sums of the pieces, then calls `run` with the Summer that can finish the rows.
-template <typename T, typename Index, typename Run>
+template <int kLongest, typename T, typename Index, typename Run>
 ffi::Error AfterPieces(cudaStream_t stream, const RowSums<T, Index>& sums, uintptr_t address_bits,
                        Run&& run) {
   const int64_t length = sums.layout.piece_length;
@@ -218,7 +218,7 @@ ffi::Error AfterPieces(cudaStream_t stream, const RowSums<T, Index>& sums, uintp
     return ffi::Error::InvalidArgument("jsparse: piece_length must be 32, 64, ... or 1024");
   }
   address_bits |= AddressBits(sums.x, sums.partials);
-  return DispatchLength<T>(sums.width, address_bits, [&](auto vector_length) {
+  return DispatchLength<T, kLongest>(sums.width, address_bits, [&](auto vector_length) {
     using Kernel = SumPieces<T, Index, decltype(vector_length)::value>;
     const decltype(Kernel::summer) summer(sums);
     if (sums.layout.entries > length) {

@@ -8,12 +8,11 @@
 
 namespace jsparse::cuda {
 
-// Independent loads that a lane starts before it uses the first.
-constexpr int kLoadsInFlight = 4;
+constexpr size_t kWidestLoad = 16;
 
-// Neighbouring elements of a row, which one lane moves with one instruction.
+// Neighbouring elements of a row, which one lane moves with one instruction, or with two.
 template <typename T, int kLength>
-struct alignas(sizeof(T) * kLength) Vector {
+struct alignas(sizeof(T) * kLength < kWidestLoad ? sizeof(T) * kLength : kWidestLoad) Vector {
   T at[kLength];
 };
 
@@ -53,11 +52,16 @@ JSPARSE_DEVICE Vector<Accumulator<T>, kLength> LoadRow(const T* columns, int64_t
   return Load<kLength>(columns + Max<int64_t>(start, 0));
 }
 
-// Calls `run` with the longest vector that suits rows of `width` at these addresses.
-template <typename T, typename Run>
+// Calls `run` with the longest vector, up to `kLongest`, that suits rows of `width` at these
+// addresses.
+template <typename T, int kLongest = 8, typename Run>
 ffi::Error DispatchLength(int64_t width, uintptr_t address_bits, Run&& run) {
+  const bool is_aligned = address_bits % kWidestLoad == 0;
+  if constexpr (kLongest >= 8 && std::is_same_v<T, BFloat16>) {
+    if (width % 8 == 0 && is_aligned) return run(std::integral_constant<int, 8>{});
+  }
   if constexpr (!std::is_same_v<T, double>) {
-    if (width % 4 == 0 && address_bits % 16 == 0) return run(std::integral_constant<int, 4>{});
+    if (width % 4 == 0 && is_aligned) return run(std::integral_constant<int, 4>{});
   }
   return run(std::integral_constant<int, 1>{});
 }
@@ -122,7 +126,7 @@ struct Team {
   // Calls `visit(i)` on one team for each i below `count`, and with i >= count to fill a warp.
   template <typename Visit>
   JSPARSE_DEVICE void ForEachRow(int64_t count, Visit&& visit) const {
-    const int teams_before = (threadIdx.x % kWarp) >> size_bits;
+    const int teams_before = LaneInWarp() >> size_bits;
     const int64_t teams = ThreadsInGrid() >> size_bits;
     for (int64_t i = ThreadInGrid() >> size_bits; i - teams_before < count; i += teams) visit(i);
   }

@@ -19,10 +19,24 @@ enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
 
+enum { cudaDevAttrMultiProcessorCount, cudaLaunchAttributeCooperative };
+
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 9, cudaSuccess; }
+
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    int cooperative;
+  } val;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 template <typename Operands>
@@ -34,9 +48,13 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
                         block.x <= Operands::kThreads && block.x % emulator::kWarp == 0 &&
                         config->dynamicSmemBytes <= emulator::kSharedBytes;
   if (!is_valid) return cudaErrorInvalidValue;
+  emulator::is_cooperative = config->numAttrs > 0 && config->attrs->val.cooperative;
   emulator::RunGrid(grid, block, config->dynamicSmemBytes, [&] { kernel(operands); });
   return cudaSuccess;
 }
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline void atomicAdd(unsigned* sum, unsigned term) { *sum += term; }
 
 // Each of these takes its caller's line, by which lanes that went different ways are caught.
 
@@ -55,6 +73,19 @@ T __shfl_sync(unsigned mask, T value, int lane, int width, int line = __builtin_
 template <typename T>
 T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance, emulator::kWarp, line);
+}
+
+template <typename T>
+T __shfl_up_sync(unsigned mask, T value, unsigned distance, int line = __builtin_LINE()) {
+  const unsigned lane = threadIdx.x % emulator::kWarp;
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance, emulator::kWarp, line);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool value, int line = __builtin_LINE()) {
+  const uint64_t* const values = emulator::Exchange(mask, value, line);
+  unsigned lanes = 0;
+  for (int lane = 0; lane < emulator::kWarp; ++lane) lanes |= values[lane] << lane;
+  return lanes;
 }
 
 inline bool __any_sync(unsigned mask, bool value, int line = __builtin_LINE()) {

@@ -1,7 +1,8 @@
 // Runs a grid of GPU threads on one CPU thread, each with a stack of its own.
 //
 // A lane runs alone until it has to wait for its warp, and a warp until it has to wait for its
-// block. A GPU may choose that order too, and it is the one in which a missing barrier shows.
+// block, and a block until it has to wait for the grid. A GPU may choose that order too, and it is
+// the one in which a missing barrier shows.
 #pragma once
 
 #include <sanitizer/asan_interface.h>
@@ -22,7 +23,7 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int kWarp = 32, kMostThreads = 1024;
+constexpr int kWarp = 32, kMostThreads = 1024, kMostBlocks = 2;
 constexpr size_t kSharedBytes = 48 * 1024, kStackBytes = 32 * 1024;
 // Fills memory that nothing has written yet. It is huge as an integer and as a float.
 constexpr int kRubbish = 0x7f;
@@ -30,14 +31,21 @@ constexpr int kRubbish = 0x7f;
 char* SharedMemory();
 
 struct Thread {
-  enum class State { kAtWarpBarrier, kAtBlockBarrier, kFinished } state;
+  enum class State { kAtWarpBarrier, kAtBlockBarrier, kAtGridBarrier, kFinished } state;
   int line;
   int exchanges;
   ucontext_t context;
   alignas(16) char stack[kStackBytes];
 };
 
-inline Thread threads[kMostThreads];
+struct Block {
+  Thread threads[kMostThreads];
+  char shared[kSharedBytes];  // Its shared memory, while another block runs.
+};
+
+inline Block blocks[kMostBlocks];
+inline Thread* threads;  // Those of the block that is running.
+inline bool is_cooperative;
 inline ucontext_t scheduler;
 inline std::function<void()> body;
 
@@ -55,6 +63,11 @@ inline void Stop(Thread::State state, int line) {
 }
 
 inline void WaitForBlock(int line) { Stop(Thread::State::kAtBlockBarrier, line); }
+
+inline void WaitForGrid(int line) {
+  Require(is_cooperative, "only a cooperative launch can wait for its grid", line);
+  Stop(Thread::State::kAtGridBarrier, line);
+}
 
 // Waits for the warp, and returns the values of all its lanes.
 inline const uint64_t* Exchange(unsigned mask, uint64_t value, int line) {
@@ -84,11 +97,9 @@ inline void RunWarp(unsigned first) {
   } while (threads[first].state == Thread::State::kAtWarpBarrier);
 }
 
-inline void RunBlock(size_t shared_bytes) {
-  ASAN_UNPOISON_MEMORY_REGION(SharedMemory(), kSharedBytes);
-  std::fill_n(SharedMemory(), shared_bytes, kRubbish);
-  ASAN_POISON_MEMORY_REGION(SharedMemory() + shared_bytes, kSharedBytes - shared_bytes);
-  for (Thread* thread = threads; thread < threads + blockDim.x; ++thread) {
+inline void StartBlock(Block& block) {
+  std::fill_n(block.shared, kSharedBytes, kRubbish);
+  for (Thread* thread = block.threads; thread < block.threads + blockDim.x; ++thread) {
     thread->exchanges = 0;
     getcontext(&thread->context);
     thread->context.uc_stack = {thread->stack, 0, kStackBytes};
@@ -98,19 +109,35 @@ inline void RunBlock(size_t shared_bytes) {
     };
     makecontext(&thread->context, +run, 0);
   }
+}
+
+// Runs a block until it ends or waits for the grid.
+inline void ResumeBlock(Block& block, size_t shared_bytes) {
+  threads = block.threads;
+  std::copy_n(block.shared, shared_bytes, SharedMemory());
   do {
     for (unsigned first = 0; first < blockDim.x; first += kWarp) RunWarp(first);
     RequireTogether(threads, blockDim.x);
-  } while (threads[0].state != Thread::State::kFinished);
+  } while (threads[0].state == Thread::State::kAtBlockBarrier);
+  std::copy_n(SharedMemory(), shared_bytes, block.shared);
 }
 
 // Shrinks the grid, so that small inputs make the kernels stride as large ones do on a GPU.
 inline void RunGrid(dim3 grid, dim3 block, size_t shared_bytes, std::function<void()> kernel) {
-  gridDim = dim3(std::min(grid.x, 2u), std::min(grid.y, 2u));
+  gridDim = dim3(std::min<unsigned>(grid.x, kMostBlocks), std::min(grid.y, 2u));
   blockDim = block;
   body = kernel;
+  ASAN_UNPOISON_MEMORY_REGION(SharedMemory(), kSharedBytes);
+  ASAN_POISON_MEMORY_REGION(SharedMemory() + shared_bytes, kSharedBytes - shared_bytes);
   for (blockIdx.y = gridDim.y; blockIdx.y-- > 0;) {
-    for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) RunBlock(shared_bytes);
+    std::for_each_n(blocks, gridDim.x, StartBlock);
+    do {
+      for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) {
+        ResumeBlock(blocks[blockIdx.x], shared_bytes);
+        Require(threads[0].state == blocks[gridDim.x - 1].threads[0].state,
+                "blocks that must wait together went different ways", threads[0].line);
+      }
+    } while (threads[0].state != Thread::State::kFinished);
   }
 }
 
