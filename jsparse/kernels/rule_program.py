@@ -178,5 +178,6 @@ class _Translator:
             np.array(code, np.uint8).ravel(),
             np.array([registers[x] for x in outputs], np.uint8),
             count,
-            jnp.array(values, self.row.dtype),
+            # An empty constant inside `shard_map` crashes the compiler of jaxlib 0.11.2.
+            jnp.stack(values) if values else jnp.zeros(0, self.row.dtype),
         )

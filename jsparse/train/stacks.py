@@ -171,7 +171,13 @@ def filled(stack: Stack, row_shape: tuple[int, ...], dtype: Any, make: Callable[
 @functools.cache
 def _zeros_on(sharding: NamedSharding | None) -> Callable[..., Array]:
     """Works inside `jit` and outside, whether or not a mesh is set."""
-    zeros = functools.partial(jnp.zeros, out_sharding=sharding)
+    if sharding is None:
+        return jax.jit(jnp.zeros, static_argnums=(0, 1))
+
+    def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+        with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+            return jnp.zeros(shape, dtype, out_sharding=sharding)
+
     return jax.jit(zeros, static_argnums=(0, 1), out_shardings=sharding)
 
 
@@ -243,6 +249,11 @@ def _on_each_shard(stack: Stack, function: Callable[..., Array], *arrays: Array)
     return jax.shard_map(function, mesh=stack.mesh, in_specs=spec, out_specs=spec)(*arrays)
 
 
+def _exchange(stack: Stack, parts: Array) -> Array:
+    """Sends `parts[i]` to shard i. Flat, or jaxlib 0.11.2 may give the parts unlike layouts."""
+    return lax.all_to_all(parts.ravel(), stack.axes, 0, 0, tiled=True).reshape(parts.shape)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _read(stack: Stack, name: str, array: Array) -> Array:
     (start, length), shards = stack.span(name), stack.num_shards
@@ -252,7 +263,7 @@ def _read(stack: Stack, name: str, array: Array) -> Array:
         if shards == 1:
             return rows
         rows = jnp.pad(rows, [(0, -length % shards)] + [(0, 0)] * (rows.ndim - 1))
-        received = lax.all_to_all(rows.reshape(shards, -1, *rows.shape[1:]), stack.axes, 0, 0)
+        received = _exchange(stack, rows.reshape(shards, -1, *rows.shape[1:]))
         return received.swapaxes(0, 1).reshape(rows.shape)
 
     return _on_each_shard(stack, read, array)
@@ -265,7 +276,7 @@ def _write(stack: Stack, name: str, array: Array, table: Array) -> Array:
     def write(shard: Array, rows: Array) -> Array:
         if shards > 1:
             sent = rows.reshape(-1, shards, *rows.shape[1:]).swapaxes(0, 1)
-            rows = lax.all_to_all(sent, stack.axes, 0, 0).reshape(rows.shape)
+            rows = _exchange(stack, sent).reshape(rows.shape)
         return lax.dynamic_update_slice_in_dim(shard, rows[:length].astype(shard.dtype), start, 0)
 
     return _on_each_shard(stack, write, array, table)
