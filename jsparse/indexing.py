@@ -96,6 +96,17 @@ def take_rows(x: Array, ids: Array, fill: Any = 0) -> Array:
     return jnp.where(along_rows(in_range(ids, x.shape[0]), rows), rows, jnp.asarray(fill, x.dtype))
 
 
+def with_distinct_padding(ids: Array) -> Array:
+    """Gives each negative id a value of its own, so that a scatter's `unique_indices` is true."""
+    return jnp.where(ids < 0, PADDING - jnp.arange(len(ids), dtype=ids.dtype), ids)
+
+
+def write_rows(x: Array, ids: Array, rows: Array) -> Array:
+    """`x` with `rows` at `ids`, each of which occurs once or is negative and skipped."""
+    at = x.at[with_distinct_padding(ids)]
+    return at.set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
 def flatten_coordinates(indices: Array, shape: tuple[int, ...]) -> Array:
     """Row-major positions of `[slots, rank]` coordinates; -1 for padding."""
     size = int(np.prod(shape, dtype=object))

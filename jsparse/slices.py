@@ -19,6 +19,7 @@ from jsparse.indexing import (
     as_indices,
     in_range,
     is_concrete,
+    read_rows,
     take_rows,
 )
 from jsparse.tensor import as_shape
@@ -41,6 +42,14 @@ class RowTerms(NamedTuple):
         if self.weights is None:
             return rows
         return (rows.astype(self.weights.dtype) * along_rows(self.weights, rows)).astype(rows.dtype)
+
+    def rows_at(self, slots: Array, dtype: Any) -> Array:
+        """The terms of these slots, computed in `dtype`. Those of padding hold anything."""
+        sources = slots if self.sources is None else read_rows(self.sources, slots)
+        rows = read_rows(self.values, sources).astype(dtype)
+        if self.weights is None:
+            return rows
+        return rows * along_rows(read_rows(self.weights, slots), rows)
 
 
 def concatenate_terms(parts: Sequence[RowTerms]) -> RowTerms:

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import pytest
 
 import jsparse
@@ -45,7 +47,7 @@ def test_an_op_overrides_the_context(implementation):
 
 
 def test_unknown_choice():
-    with pytest.raises(ValueError, match="'cuda', but must be 'xla' or 'native'"):
+    with pytest.raises(ValueError, match="'cuda', but must be 'xla', 'native' or 'pallas'"):
         jsparse.segment_sum([1.0], [0], implementation="cuda")
 
 
@@ -72,6 +74,23 @@ def test_import_starts_no_back_end_and_the_variable_chooses():
     )
     output = run_python(program, JSPARSE_IMPLEMENTATION="xla").stdout
     assert "on 3 x cpu" in output and "cpu kernels: XLA (it was asked for)" in output
+
+
+def test_config_names_a_plugin_of_another_version(tmp_path, monkeypatch, capsys):
+    def report(**versions):
+        for name, version in versions.items():
+            folder = tmp_path / version / f"{name}-{version}.dist-info"
+            folder.mkdir(parents=True)
+            (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+            monkeypatch.syspath_prepend(folder.parent)
+        jsparse.show_config()
+        return capsys.readouterr().out
+
+    old = report(libtpu="0.0.1", jax_cuda12_plugin="0.7.2")
+    assert "libtpu is 0.0.1, but" in old and f"'jax[tpu]=={jax.__version__}'" in old
+    assert f"jax-cuda12-plugin is 0.7.2, but this JAX needs {jaxlib.__version__}" in old
+    needed = re.search(r"libtpu is 0.0.1, but this JAX needs ([\d.]+)\.\*", old)[1]
+    assert "needs" not in report(libtpu=needed, jax_cuda12_plugin=jaxlib.__version__)
 
 
 def test_without_compiled_kernels_it_works_and_says_so_once(tmp_path):

@@ -9,12 +9,13 @@ import numpy as np
 import jsparse
 
 from helpers import assert_close, random_values
+from lowering import lowered_for_tpu
 
 _STEP = 2e-3
 _WIDE_RESULT = re.compile(r"^.* = .*tensor<(?:\d+x)*(?:i|ui|f)64>$", re.MULTILINE)
 
 
-def check_transforms(function, examples, rng, *, lowers_for_tpu=True):
+def check_transforms(function, examples, rng, *, lowers_for_tpu=True, loops_follow_data=False):
     """`examples` holds two tuples of arguments, with equal shapes and dtypes.
 
     The function must be smooth at them, and have no host callback: pass `on_error="nan"`.
@@ -66,9 +67,7 @@ def check_transforms(function, examples, rng, *, lowers_for_tpu=True):
         assert_close(sum(np.vdot(gradient[k], x) for gradient, x in pairs), slopes[k], 1e-4)
     if lowers_for_tpu:
         with jax.threefry_partitionable(False):  # JAX's own generator then counts in 32 bits too.
-            text = jax.export.export(mapped, platforms=["tpu"])(reals, others).mlir_module()
-        text = re.sub(r" loc\(.*\)$", "", text, flags=re.MULTILINE)
-        assert not re.findall(r"custom_call @(?:jsparse|\w*callback)\w*", text)
+            text = lowered_for_tpu(mapped, reals, others, loops_follow_data=loops_follow_data)
         assert not _WIDE_RESULT.findall(text)
 
 

@@ -7,20 +7,20 @@ import importlib.resources
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-Implementation = Literal["xla", "native"]
+from jsparse.kernels.plugins import describe_mismatches
+
+Implementation = Literal["xla", "native", "pallas"]
 
 # The platforms that have native kernels, with XLA's names for them.
 NATIVE_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 NATIVE_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
-# Kernels join this set once they have passed the tests on their hardware.
-_ON_BY_DEFAULT = {"cpu"}
 _VARIABLE = "JSPARSE_IMPLEMENTATION"
 
 # Part of the key of every `jit` cache, so that a change of choice traces again.
@@ -30,10 +30,12 @@ _forced = jax.make_user_context(None)
 def use_implementation(
     implementation: Implementation | None,
 ) -> contextlib.AbstractContextManager[Any]:
-    """A context in which ops use the XLA or the native kernels.
+    """A context in which ops use the "xla", the "native" or the "pallas" kernels.
 
     It overrides the `JSPARSE_IMPLEMENTATION` variable, and an op's own `implementation=`
     overrides it. None changes nothing. Where "native" cannot run, the op raises and says why.
+    "pallas" is "xla" but for the optimisers' row update, which is a kernel for TPUs that no TPU has
+    run yet. Other devices interpret it, slowly.
 
     Examples:
         >>> with jsparse.use_implementation("xla"):  # Portable, so it can be exported.
@@ -51,8 +53,8 @@ def requested_implementation() -> str | None:
 
 
 def _validate(implementation: str | None, name: str) -> str | None:
-    if implementation not in (None, "xla", "native"):
-        raise ValueError(f"{name} is {implementation!r}, but must be 'xla' or 'native'.")
+    if implementation not in (None, *get_args(Implementation)):
+        raise ValueError(f"{name} is {implementation!r}, but must be 'xla', 'native' or 'pallas'.")
     return implementation
 
 
@@ -76,7 +78,7 @@ def _load(platform: str) -> ctypes.CDLL | str:
 
 def host_library() -> ctypes.CDLL | None:
     """The CPU library, for its loops that run outside XLA, unless it is missing or turned off."""
-    library = None if requested_implementation() == "xla" else _load("cpu")
+    library = _load("cpu") if requested_implementation() in (None, "native") else None
     return None if isinstance(library, str) else library
 
 
@@ -91,8 +93,8 @@ def _register(library: ctypes.CDLL, platform: str, kernel: str) -> str:
 def _why_not_native(platform: str, implementation: str | None) -> str | None:
     if implementation == "xla":
         return "it was asked for"
-    if implementation is None and platform in NATIVE_PLATFORMS.keys() - _ON_BY_DEFAULT:
-        return f"the {platform} kernels are untested on hardware, so need implementation='native'"
+    if implementation == "pallas":
+        return "it was asked for, with the row update in Pallas"
     library = _load(platform)
     return library if isinstance(library, str) else None
 
@@ -103,7 +105,7 @@ def uses_native(platform: str, implementation: str | None) -> bool:
     reason = _why_not_native(platform, implementation)
     if reason and implementation == "native":
         raise RuntimeError(f"implementation='native' cannot run here: {reason}.")
-    if reason and implementation is None and platform in _ON_BY_DEFAULT:
+    if reason and implementation is None and platform in NATIVE_PLATFORMS:
         warnings.warn(f"jsparse is on its slower XLA path: {reason}.", RuntimeWarning, stacklevel=1)
     return reason is None
 
@@ -136,11 +138,15 @@ def describe_kernels(platform: str) -> str:
 def show_config() -> None:
     """Prints the versions, the devices, and which kernels are in use and why.
 
+    It also names any CUDA or TPU plugin whose version does not match JAX's.
+
     Examples:
         >>> jsparse.show_config()
         jax ...
         cpu kernels: ...
     """
+    for mismatch in describe_mismatches():  # First, since asking for devices may then fail.
+        print(mismatch)
     device = jax.devices()[0]
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     print(f"jax {jax.__version__} on {jax.device_count()} x {device.device_kind}")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse.indexing import PADDING, all_in_range, take_rows
+from jsparse.indexing import PADDING, all_in_range, read_rows, take_rows, write_rows
 from jsparse.kernels.backends import call_native
 from jsparse.kernels.primitive import Kernel
 
@@ -78,8 +78,8 @@ def require_countable(slots: int) -> None:
 
 def sort_scratch(platform: str, slots: int) -> jax.ShapeDtypeStruct:
     """Room for the native sorts: two 64-bit items a slot."""
-    if platform == "cuda":  # CUB's own counters take under a byte a slot, and a few KB.
-        slots += slots // 8 + 2**12
+    if platform == "cuda":  # `sorter.cuh` also keeps 1,032 bytes of counts for up to 256 blocks.
+        slots += 256 * 1032 // 16
     return jax.ShapeDtypeStruct((2, slots, 2), np.uint32)
 
 
@@ -90,19 +90,44 @@ def _result_types(keys: Any, *, bounds: tuple[int, ...]) -> Any:
     return Groups._make(map(jax.ShapeDtypeStruct, shapes, dtypes))
 
 
+def _sort_words(keys: Array, bounds: tuple[int, ...]) -> list[Array]:
+    """The coordinates in as few unsigned words as hold them, least significant first."""
+    dtype = np.dtype(f"uint{8 * keys.dtype.itemsize}")
+    largest = np.iinfo(dtype).max  # It stands for padding, which so sorts last.
+    words: list[Array] = []
+    used = largest + 1
+    for column, bound in reversed(list(zip(keys.astype(dtype).T, bounds, strict=True))):
+        if used * max(bound, 1) > largest:
+            words.append(column)
+            used = max(bound, 1)
+        else:
+            words[-1] += column * dtype.type(used)
+            used *= max(bound, 1)
+    return [jnp.where(keys[:, 0] < 0, dtype.type(largest), word) for word in words]
+
+
+def _sort(platform: str, keys: Array, bounds: tuple[int, ...]) -> tuple[Array, Array]:
+    """The stable order of keys whose padding is -1, and the keys in that order."""
+    words, positions = _sort_words(keys, bounds), jnp.arange(len(keys), dtype=np.int32)
+    if platform == "cuda":  # XLA's radix sort takes one key. More would get its bitonic sort.
+        top, order = lax.sort([words[0], positions], num_keys=1)
+        for word in words[1:]:
+            order = read_rows(order, lax.sort([read_rows(word, order), positions], num_keys=1)[1])
+    else:
+        top, *_, order = lax.sort([*words[::-1], positions], num_keys=len(words))
+    return order, top.astype(keys.dtype)[:, None] if len(bounds) == 1 else take_rows(keys, order)
+
+
 def group_with_xla(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Groups:
     slots = len(keys)
     positions = jnp.arange(slots, dtype=np.int32)
     keys = jnp.where(all_in_range(keys, bounds)[:, None], keys, PADDING)
-    # Read as unsigned, padding sorts last.
-    columns = list(keys.astype(f"uint{8 * keys.dtype.itemsize}").T)
-    *columns, order = lax.sort([*columns, positions], num_keys=len(columns), is_stable=True)
-    keys = jnp.stack(columns, axis=1).astype(keys.dtype)
+    order, keys = _sort(platform, keys, bounds)
     is_entry = keys[:, 0] >= 0
     is_first = is_entry & ((positions == 0) | (keys != jnp.roll(keys, 1, axis=0)).any(axis=1))
     numbers = jnp.where(is_entry, jnp.cumsum(is_first, dtype=np.int32) - 1, PADDING)
     starts = jnp.full(slots + 1, is_entry.sum(dtype=np.int32))
-    starts = starts.at[jnp.where(is_first, numbers, slots + 1)].set(positions, mode="drop")
+    starts = write_rows(starts, jnp.where(is_first, numbers, PADDING), positions)
     return Groups(order, keys, numbers, starts, is_first.sum(dtype=np.int32))
 
 

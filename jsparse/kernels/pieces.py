@@ -46,7 +46,10 @@ def fold_pieces(
     begin: Any = 0,
     end: Any = None,
 ) -> Carry:
-    """Folds over the positions from `begin` to `end`, of `total`. Each is wanted exactly once."""
+    """Folds over the positions from `begin` to `end`, of `total`. Each is wanted exactly once.
+
+    Only a CPU should be given bounds that depend on data: a GPU would ask its host at every turn.
+    """
     end = total if end is None else end
 
     def visit(first: Any, carry: Carry) -> Carry:
@@ -57,5 +60,6 @@ def fold_pieces(
 
     if length == total:
         return visit(begin, carry)
-    count = jnp.asarray(-((begin - end) // length), np.int32)
+    count = -((begin - end) // length)
+    count = count.astype(np.int32) if isinstance(count, Array) else np.int32(count)
     return lax.fori_loop(np.int32(0), count, lambda i, c: visit(begin + i * length, c), carry)

@@ -31,21 +31,23 @@ class Kernel:
         *,
         result_types: Callable[..., Any],
         xla: Version,
-        native: Version,
+        native: Version | None = None,
+        pallas: Version | None = None,
         platforms: Sequence[str] = tuple(backends.NATIVE_PLATFORMS),
+        calls_host: bool = False,
     ) -> None:
         """`result_types` maps the operands' types and the parameters to `ShapeDtypeStruct`s."""
         self.primitive = Primitive(f"jsparse_{name}")
         self.primitive.multiple_results = True
         self._result_types, self._xla, self._native = result_types, xla, native
-        self._platforms = platforms
+        self._pallas, self._platforms = pallas, platforms
         self._on_mesh: Callable[..., Any] = _on_whole_operands
         self.primitive.def_impl(self._run_eagerly)
         self.primitive.def_abstract_eval(self._abstract_eval)
-        mlir.register_lowering(self.primitive, functools.partial(self._lower, "other"))
-        for platform in backends.NATIVE_PLATFORMS:
-            lower = functools.partial(self._lower, platform)
-            mlir.register_lowering(self.primitive, lower, platform=platform)
+        for platform in (None, "tpu", *backends.NATIVE_PLATFORMS):
+            lower = functools.partial(self._lower, platform or "other")
+            # On a TPU each callback needs a channel of its own, so none may be reused.
+            mlir.register_lowering(self.primitive, lower, platform, cacheable=not calls_host)
         self.define_batching(self._batch_in_a_loop)
 
     def __call__(self, *operands: Any, **params: Any) -> Any:
@@ -163,14 +165,19 @@ class Kernel:
             for x in types
         ]
 
+    def _choose(self, platform: str, implementation: str | None, avals: Any) -> Version:
+        if implementation == "pallas" or not self._native:
+            return self._pallas or self._xla
+        is_native = backends.uses_native(platform, implementation) and platform in self._platforms
+        if implementation != "xla" and any(map(_is_partitioned_automatically, avals)):
+            _warn_of_automatic_axes()
+            is_native &= implementation == "native"
+        return self._native if is_native else self._xla
+
     def _lower(
         self, platform: str, ctx: Any, *values: Any, tree: Any, implementation: Any, **params: Any
     ) -> Any:
-        is_native = backends.uses_native(platform, implementation) and platform in self._platforms
-        if implementation != "xla" and any(map(_is_partitioned_automatically, ctx.avals_in)):
-            _warn_of_automatic_axes()
-            is_native &= implementation == "native"
-        version = functools.partial(self._native if is_native else self._xla, platform)
+        version = functools.partial(self._choose(platform, implementation, ctx.avals_in), platform)
 
         def flat(*leaves: Array) -> list[Array]:
             with backends.use_implementation(implementation):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import accumulator_dtype, along_rows, read_rows, take_rows
+from jsparse.indexing import PADDING, accumulator_dtype, read_rows, take_rows, write_rows
 from jsparse.kernels.backends import NATIVE_FLOATS, call_native
 from jsparse.kernels.group import Groups, group, group_natively, group_with_xla, require_countable
 from jsparse.kernels.mesh import axes_of, explicit_mesh, result_type
@@ -18,6 +18,7 @@ from jsparse.kernels.pieces import Piece, fold_pieces, piece_length
 from jsparse.kernels.primitive import Kernel
 from jsparse.kernels.rounding import round_rows
 from jsparse.kernels.rule_program import translate
+from jsparse.kernels.running_update import UpdatePiece, update_along_runs
 from jsparse.kernels.sharded_update import sharded_update
 from jsparse.kernels.spmm import plan_long_rows
 from jsparse.slices import RowTerms
@@ -80,27 +81,25 @@ def update_all_rows(
     ]
 
 
-def _update_groups(
-    arrays: list[Array],
-    gradient: RowTerms,
-    clock: Clock,
-    function: RowFunction,
-    groups: Groups,
-    length: int,
+def _update_distinct(
+    function: RowFunction, clock: Clock, arrays: list[Array], ids: Array, sums: Array
 ) -> list[Array]:
-    """Takes `length` groups at a time, and sums their entries `length` at a time."""
-    slots, (num_rows, *row_shape) = len(gradient.ids), arrays[0].shape
+    rows = update_all_rows(function, [read_rows(x, ids) for x in arrays], sums, clock, ids)
+    return [write_rows(x, ids, new) for x, new in zip(arrays, rows, strict=True)]
+
+
+def _update_groups(
+    update: UpdatePiece, arrays: list[Array], gradient: RowTerms, groups: Groups, length: int
+) -> list[Array]:
+    """Takes `length` groups at a time, and sums their entries `length` at a time.
+
+    Its loops end with the last group, which saves a CPU most of the work when ids repeat.
+    """
+    slots, row_shape = len(gradient.ids), arrays[0].shape[1:]
     dtype = accumulator_dtype(arrays[0].dtype)
-    # Unused groups get distinct ids past the table, so that the ids stay sorted and unique.
-    unsigned = np.dtype(f"uint{8 * gradient.ids.dtype.itemsize}")
-    beyond = unsigned.type(min(num_rows, np.iinfo(gradient.ids.dtype).max + 1))
 
     def add_entries(first_group: Array, sums: Array, entries: Piece) -> Array:
-        order = entries.of(groups.order)
-        sources = order if gradient.sources is None else read_rows(gradient.sources, order)
-        terms = read_rows(gradient.values, sources).astype(dtype)
-        if gradient.weights is not None:
-            terms = terms * along_rows(read_rows(gradient.weights, order), terms)
+        terms = gradient.rows_at(entries.of(groups.order), dtype)
         rows = jnp.where(entries.wanted, entries.of(groups.numbers) - first_group, length)
         return sums.at[rows].add(terms, mode="drop", wrap_negative_indices=False)
 
@@ -113,20 +112,21 @@ def _update_groups(
             begin=groups.starts[piece.start],
             end=groups.starts[piece.start + length],
         )
-        ids = take_rows(groups.keys[:, 0], piece.of(groups.starts)).astype(unsigned)
-        ids = jnp.where(piece.wanted, ids, beyond + jnp.arange(length, dtype=unsigned))
-        rows = update_all_rows(function, [read_rows(x, ids) for x in arrays], sums, clock, ids)
-        # A piece that overlaps the one before it starts with unwanted groups, so is not sorted.
-        hints: Any = {"unique_indices": True, "indices_are_sorted": slots % length == 0}
-        return [
-            x.at[ids].set(new, mode="drop", wrap_negative_indices=False, **hints)
-            for x, new in zip(arrays, rows, strict=True)
-        ]
+        ids = take_rows(groups.keys[:, 0], piece.of(groups.starts))
+        return update(arrays, jnp.where(piece.wanted, ids, PADDING), sums)
 
     return fold_pieces(update_piece, arrays, slots, length, end=groups.size)
 
 
-def _as_function(rule: Any, constants: list[Array]) -> RowFunction:
+def _in_pieces(
+    platform: str, update: UpdatePiece, arrays: list[Array], gradient: RowTerms, groups: Groups
+) -> list[Array]:
+    length = piece_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
+    loop = _update_groups if platform == "cpu" else update_along_runs
+    return loop(update, arrays, gradient, groups, length)
+
+
+def _xla_update(rule: Any, constants: list[Array], clock: Clock) -> UpdatePiece:
     def widened(row: Array, shape: tuple[int, ...]) -> Array:
         missing = [(0, whole - own) for whole, own in zip(shape, row.shape, strict=True)]
         return row if row.shape == shape else jnp.pad(row, missing)
@@ -137,7 +137,7 @@ def _as_function(rule: Any, constants: list[Array]) -> RowFunction:
         results = jax.core.eval_jaxpr(rule, constants, *padded)
         return [new[(*map(slice, old.shape),)] for new, old in zip(results, rows[1:], strict=True)]
 
-    return function
+    return functools.partial(_update_distinct, function, clock)
 
 
 def _with_xla(
@@ -150,8 +150,27 @@ def _with_xla(
     rule: Any,
 ) -> list[Array]:
     groups = group_with_xla(platform, gradient.ids[:, None], bounds=(len(arrays[0]),))
+    return _in_pieces(platform, _xla_update(rule, constants, clock), arrays, gradient, groups)
+
+
+def _with_pallas(
+    platform: str,
+    arrays: list[Array],
+    gradient: RowTerms,
+    clock: Clock,
+    constants: Any,
+    *,
+    rule: Any,
+) -> list[Array]:
+    from jsparse.kernels import pallas_update  # Importing Pallas takes a while.
+
+    program = translate(rule, constants) if pallas_update.suits(arrays[0]) else None
+    if program is None:
+        return _with_xla(platform, arrays, gradient, clock, constants, rule=rule)
+    groups = group_with_xla(platform, gradient.ids[:, None], bounds=(len(arrays[0]),))
+    update = functools.partial(pallas_update.update_distinct, platform, program, *clock)
     length = piece_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
-    return _update_groups(arrays, gradient, clock, _as_function(rule, constants), groups, length)
+    return update_along_runs(update, arrays, gradient, groups, length)
 
 
 def _differentiably(
@@ -159,8 +178,8 @@ def _differentiably(
 ) -> list[Array]:
     """In one piece, since a loop of unknown length has no reverse derivative."""
     groups = group(gradient.ids[:, None], (len(arrays[0]),))
-    function = _as_function(rule, constants)
-    return _update_groups(arrays, gradient, clock, function, groups, len(gradient.ids))
+    update = _xla_update(rule, constants, clock)
+    return _update_groups(update, arrays, gradient, groups, len(gradient.ids))
 
 
 def _natively(
@@ -177,10 +196,7 @@ def _natively(
     is_supported = all(x.dtype in (*NATIVE_FLOATS, np.int32) for x in (*arrays, values))
     program = translate(rule, constants) if is_supported else None
     if program is None:
-        length = piece_length(platform, len(ids), math.prod(table.shape[1:]))
-        return _update_groups(
-            arrays, gradient, clock, _as_function(rule, constants), groups, length
-        )
+        return _in_pieces(platform, _xla_update(rule, constants, clock), arrays, gradient, groups)
     sources = (
         groups.order.astype(ids.dtype) if sources is None else read_rows(sources, groups.order)
     )
@@ -208,6 +224,8 @@ def _result_types(arrays: Any, *others: Any, **params: Any) -> list[jax.ShapeDty
     return [result_type(x.shape, x.dtype, mesh, *axes[: x.ndim]) for x in arrays]
 
 
-_kernel = Kernel("row_update", result_types=_result_types, xla=_with_xla, native=_natively)
+_kernel = Kernel(
+    "row_update", result_types=_result_types, xla=_with_xla, native=_natively, pallas=_with_pallas
+)
 _kernel.define_derivative_as(_differentiably)
 _kernel.define_sharding(sharded_update)

@@ -48,7 +48,8 @@ def _with_xla(platform: str, a: Array, b: Array, *, left: Factor, right: Factor)
     if a.dtype != b.dtype:
         a, b = a.astype(np.float32), b.astype(np.float32)
     axes: Any = (([left.inner], [right.inner]), ([], []))
-    return lax.dot_general(a, b, axes, preferred_element_type=np.float32)
+    # By default a GPU would round float32 to TF32, and a TPU to bfloat16.
+    return lax.dot_general(a, b, axes, lax.Precision.HIGHEST, preferred_element_type=np.float32)
 
 
 def _natively(platform: str, a: Array, b: Array, *, left: Factor, right: Factor) -> Array:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jsparse.indexing import is_concrete
 from jsparse.kernels.primitive import vary_alike
+from jsparse.kernels.raising import raise_if
 from jsparse.ops.checks import require_choice
 
 OnError = Literal["raise", "nan", "drop"]
@@ -30,25 +31,19 @@ def guard(
     if on_error == "nan":
         return _as_nan_if(failed, result)
 
-    def raise_if(failed: Any, *details: Any) -> np.ndarray:
-        if failed:
-            raise ValueError(message(*map(np.asarray, details)))
-        return np.zeros((), bool)
-
     failed, *values = (lax.stop_gradient(jnp.asarray(x)) for x in (failed, *details))
     if is_concrete(failed, values):
-        raise_if(failed, *values)
+        if failed:
+            raise ValueError(message(*map(np.asarray, values)))
         return result
+    never = raise_if(failed, message, values)
+    # JAX would drop a check that no result depends on.
+    return jax.tree.map(lambda x: lax.select(*vary_alike([never, _spoiled(x), x])), result)
 
-    def report(failed: Array, *values: Array) -> Array:
-        answer = jax.ShapeDtypeStruct((), bool)
-        return failed & jax.pure_callback(
-            raise_if, answer, failed, *values, vmap_method="sequential"
-        )
 
-    never = lax.cond(failed, report, lambda failed, *_: failed, *vary_alike([failed, *values]))
-    # XLA would drop a callback that no result depends on.
-    return jax.tree.map(lambda x: lax.select(*vary_alike([never, jnp.zeros_like(x), x])), result)
+def _spoiled(x: Array) -> Array:
+    """What a result holds if a runtime carries on after the error."""
+    return jnp.full_like(x, np.nan if jnp.issubdtype(x.dtype, jnp.inexact) else 0)
 
 
 def _as_nan_if(failed: Array, result: Result) -> Result:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse.indexing import PADDING, read_rows, take_rows
+from jsparse.indexing import PADDING, read_rows, take_rows, write_rows
 from jsparse.kernels import Groups, Pattern, compress, group, spmm
 from jsparse.kernels.group import is_coalesced
 from jsparse.kernels.merge import sum_groups
@@ -89,8 +89,7 @@ def _sum_into_firsts(tensor: SparseTensor) -> tuple[Array, Array]:
     firsts, sums = groups.first_slots(), sum_groups(tensor.values, groups)
 
     def place(x: Array) -> Array:
-        at = jnp.zeros_like(x).at[firsts]
-        return at.set(x, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        return write_rows(jnp.zeros_like(x), firsts, x)
 
     return place(sums), place(firsts >= 0)
 

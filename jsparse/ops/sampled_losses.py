@@ -214,7 +214,9 @@ def _logits(
         is_class = in_range(ids, num_classes)
         ids = jnp.where(is_class, ids, PADDING)
         operands = (x.astype(operand_dtype) for x in (inputs, embedding_lookup(weights, ids)))
-        products = jnp.einsum(subscripts, *operands, preferred_element_type=dtype)
+        products = jnp.einsum(
+            subscripts, *operands, precision="highest", preferred_element_type=dtype
+        )
         # A label that the sampler cannot draw has a count of zero, and still a finite logit.
         counts = jnp.maximum(expected_count.reshape(ids.shape).astype(dtype), jnp.finfo(dtype).tiny)
         shifts = -jnp.log(jax.lax.stop_gradient(counts))

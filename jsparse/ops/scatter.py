@@ -11,7 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse.indexing import accumulator_dtype, as_indices, is_concrete, take_rows
+from jsparse.indexing import (
+    accumulator_dtype,
+    as_indices,
+    is_concrete,
+    take_rows,
+    with_distinct_padding,
+)
 from jsparse.kernels import Groups, group
 from jsparse.kernels.merge import sum_groups
 from jsparse.ops.checks import as_dense, as_ids, require_real
@@ -220,7 +226,8 @@ def _apply(kind: str, ref: Array, columns: list[Array], updates: Array) -> Array
         return getattr(ref.at[tuple(keys.T)], kind)(updates.astype(ref.dtype), **_ONLY_IN_RANGE)
     # Each place is written once, with all of its updates combined.
     groups = group(keys, bounds)
-    at = ref.at[tuple(groups.distinct_keys().T)]
+    first, *others = groups.distinct_keys().T
+    at = ref.at[with_distinct_padding(first), *others]
     if kind == "set":
         new = take_rows(updates, groups.last_slots())
     else:

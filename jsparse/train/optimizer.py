@@ -80,7 +80,7 @@ class Optimizer:
             weight's place, so runs repeat exactly.
         lazy: False makes sparse gradients dense, so that untouched rows get a gradient of zero,
             as in optax. A step's time and memory then follow the table's size.
-        implementation: "xla" or "native" forces a kernel; see `jsparse.use_implementation`.
+        implementation: Forces a kind of kernel; see `jsparse.use_implementation`.
 
     Examples:
         >>> def signum(w, g, slots, step):

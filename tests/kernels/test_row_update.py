@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jsparse
 from jsparse.kernels.rounding import round_rows
 from jsparse.kernels.row_update import Clock, update_all_rows, update_rows
 from jsparse.kernels.rule_program import Op, translate
 from jsparse.slices import RowTerms
 
 from helpers import assert_close, random_values
+from lowering import lowered_for_tpu
 
 STEP = np.int32(9)
 
@@ -28,6 +30,7 @@ def mixed(xp, g, w, total, constant, elapsed):
     return [new, total, xp.full_like(w, total - 3), elapsed]
 
 
+@pytest.mark.parametrize("implementation", ["xla", "native", "pallas"], indirect=True)
 @pytest.mark.parametrize("row", [(), (3,), (16,), (50,), (2, 35), (600,)], ids=str)
 def test_equals_a_loop_over_rows(row, implementation, rng):
     """Several tiles, tasks and pieces, with a hot id, padding and a factored gradient."""
@@ -85,6 +88,7 @@ def test_the_groups_cover_every_instruction():
     assert {op for program in programs for op in program.instructions[::5]} == set(Op)
 
 
+@pytest.mark.parametrize("implementation", ["xla", "native", "pallas"], indirect=True)
 @pytest.mark.parametrize("group", [arithmetic, functions, choices])
 def test_instructions_equal_jax(group, implementation):
     special = np.array([0, 1, -2, 0.3, 1e-6, np.inf, -np.inf, np.nan], np.float32)
@@ -94,6 +98,15 @@ def test_instructions_equal_jax(group, implementation):
     update = jax.jit(functools.partial(update_rows, lambda g, w, *others: group(g, w)))
     actual = update([w] * len(expected), terms, Clock(STEP, None))
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("group", [arithmetic, functions, choices])
+def test_every_instruction_lowers_for_tpu_in_pallas(group):
+    rows = [jax.ShapeDtypeStruct((9, 128), np.float32)] * len(group(*np.ones((2, 1), "f")))
+    terms = RowTerms(np.arange(2, dtype=np.int32), np.ones((2, 128), np.float32))
+    update = jax.jit(functools.partial(update_rows, lambda g, w, *others: group(g, w)))
+    with jsparse.use_implementation("pallas"):
+        assert "@tpu_custom_call" in lowered_for_tpu(update, rows, terms, Clock(STEP, None))
 
 
 @pytest.mark.parametrize("implementation", ["native"], indirect=True)

@@ -7,6 +7,7 @@ import scipy.special
 import jsparse
 
 from helpers import assert_close, random_values
+from lowering import lowered_for_tpu
 
 CLASSES, DIM = 30, 5
 LABELS = np.array([[1, 4], [7, 7], [29, -1], [-1, -1]], np.int32)
@@ -129,8 +130,7 @@ def test_no_temporary_grows_with_the_number_of_classes(implementation):
 @pytest.mark.parametrize("name", LOSSES)
 def test_lowers_for_tpu(name):
     step, arguments = training_step(name, 10**6)
-    text = jax.export.export(step, platforms=["tpu"])(*arguments).mlir_module()
-    assert "scatter" in text and "custom_call @jsparse" not in text
+    assert "scatter" in lowered_for_tpu(step, *arguments, loops_follow_data=True)
 
 
 def test_accidental_hits():

@@ -153,6 +153,9 @@ for _name in ["uniform", "log_uniform", "fixed_unigram", "learned_unigram"]:
     _name += "_candidate_sampler"
     CASES[_name] = (sampler(_name, **_options), CLASSES, key)
 
+# How many draws these need depends on how many repeat, so their loops have no fixed length.
+DRAW_UNTIL_DISTINCT = {name for name in CASES if name.endswith(("_sampler", "_loss"))}
+
 
 def test_the_table_has_every_public_op():
     public = {*ops.__all__, *(f"sets.{name}" for name in ops.sets.__all__)} - {"sets"}
@@ -162,7 +165,8 @@ def test_the_table_has_every_public_op():
 @pytest.mark.parametrize("name", CASES)
 def test_transforms(rng, name):
     function, *makers = CASES[name]
-    check_transforms(function, [tuple(make(rng) for make in makers) for _ in range(2)], rng)
+    examples = [tuple(make(rng) for make in makers) for _ in range(2)]
+    check_transforms(function, examples, rng, loops_follow_data=name in DRAW_UNTIL_DISTINCT)
 
 
 def test_second_derivatives_are_those_of_the_dense_function(rng):

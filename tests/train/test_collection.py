@@ -14,6 +14,7 @@ from jsparse.train import FeatureConfig, TableCollection, TableConfig, stack_tab
 import collection_cases as cases
 from collection_cases import ADAGRAD, FEATURES, KEY, TABLES
 from helpers import assert_close
+from lowering import lowered_for_tpu
 
 
 @pytest.fixture(scope="module")
@@ -142,8 +143,7 @@ def test_like_tables_take_one_lookup_and_one_update_in_place():
     text = str(traced.jaxpr)
     assert text.count("name=look_up") == text.count("jsparse_row_update") == 1
     assert traced.lower().compile().memory_analysis().temp_size_in_bytes < 10**6
-    exported = jax.export.export(step, platforms=["tpu"])(*arguments).mlir_module()
-    assert "scatter" in exported and "custom_call @jsparse" not in exported
+    assert "scatter" in lowered_for_tpu(step, *arguments)
 
 
 def test_which_tables_are_stacked():

@@ -223,7 +223,7 @@ def test_every_rule_takes_and_passes_on_every_option(name):
         ({"gradient_bounds": (1, -1)}, ValueError, "low <= high"),
         ({"weight_decey": 0.1}, TypeError, "weight_decey"),
         ({"learning_rate": np.ones(2)}, ValueError, "must be a scalar"),
-        ({"implementation": "fast"}, ValueError, "'xla' or 'native'"),
+        ({"implementation": "fast"}, ValueError, "'xla', 'native' or 'pallas'"),
     ],
 )
 def test_bad_settings_are_refused(settings, error, message):

@@ -13,6 +13,7 @@ from jsparse.train import FeatureConfig, TableCollection, TableConfig, stack_tab
 import collection_cases as cases
 from collection_cases import KEY
 from helpers import assert_close
+from lowering import lowered_for_tpu
 
 
 def make_mesh(*shape):
@@ -135,5 +136,4 @@ def test_no_device_holds_a_whole_table():
         arguments = (like, jax.eval_shape(collection.init_state, like), ids)
         donating = jax.jit(step, donate_argnums=(0, 1))
         assert donating.lower(*arguments).compile().memory_analysis().temp_size_in_bytes < 10**5
-        exported = jax.export.export(donating, platforms=["tpu"])(*arguments)
-    assert "all_reduce" in exported.mlir_module()
+        assert "all_reduce" in lowered_for_tpu(donating, *arguments)

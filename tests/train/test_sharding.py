@@ -13,6 +13,7 @@ from jsparse import SparseTensor, train
 from jsparse.kernels import primitive
 
 from helpers import assert_close, messy_tensor, random_values
+from lowering import lowered_for_tpu
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 
@@ -217,8 +218,7 @@ def test_sharded_step_lowers_for_tpu(name):
     opt, mesh = OPTIMIZERS[name], make_mesh((8,))
     with jax.set_mesh(mesh):
         arguments = abstract_step_arguments(opt, mesh, 2**30)
-        text = jax.export.export(make_step(opt), platforms=["tpu"])(*arguments).mlir_module()
-    assert "all_reduce" in text and "@jsparse_" not in text
+        assert "all_reduce" in lowered_for_tpu(make_step(opt), *arguments, has_own_products=True)
 
 
 def test_table_is_made_shard_by_shard():

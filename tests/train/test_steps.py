@@ -9,6 +9,7 @@ import pytest
 
 import jsparse
 
+from lowering import lowered_for_tpu
 from train.optimizers import ALL_OPTIONS, NAMES, loss_fn, make
 
 BATCHES = jax.ShapeDtypeStruct((2, 4, 3), np.int32)
@@ -41,10 +42,10 @@ def accumulated_and_clipped(optimizer, params, state, batches):
     return optimizer.apply(grads, state, params)
 
 
-def step_and_arguments(route, optimizer, rows, dtype=np.float32):
+def step_and_arguments(route, optimizer, rows, dtype=np.float32, width=8):
     params = {
-        "table": jax.ShapeDtypeStruct((rows, 8), dtype),
-        "w": jax.ShapeDtypeStruct((8,), np.float32),
+        "table": jax.ShapeDtypeStruct((rows, width), dtype),
+        "w": jax.ShapeDtypeStruct((width,), np.float32),
     }
     step = jax.jit(functools.partial(route, optimizer), donate_argnums=(0, 1))
     return step, (params, jax.eval_shape(optimizer.init, params), BATCHES)
@@ -93,7 +94,7 @@ def test_memory_with_a_narrow_table(route, dtype, implementation):
 )
 def test_step_lowers_for_tpu(route, name):
     step, arguments = step_and_arguments(route, make(name, **ALL_OPTIONS), 10**6, "bfloat16")
-    text = jax.export.export(step, platforms=["tpu"])(*arguments).mlir_module()
+    text = lowered_for_tpu(step, *arguments, has_own_products=True)
     assert "stablehlo.scatter" in text
     assert "custom_call" not in text
 

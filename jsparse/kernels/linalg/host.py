@@ -42,6 +42,7 @@ def host_kernel(
         xla=through_host,
         native=native or through_host,
         platforms=("cpu",),
+        calls_host=True,
     )
     return kernel
 

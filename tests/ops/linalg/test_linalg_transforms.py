@@ -15,6 +15,8 @@ ON_THE_HOST = {"amd_ordering", "analyze_cholesky", "CholeskyAnalysis"}  # They r
 MADE_BY_AN_OP = {"MatmulPlan"}
 # Off the CPU these call back to the host, which `jax.export` refuses.
 DIRECT = {"cholesky", "logdet", "solve-cholesky", "solve-lu", "triangular_solve"}
+# Their loops follow the data: until a solver has converged, or through all the scalar products.
+LOOP_UNTIL_DONE = {"plan_matmul", "solve-bicgstab", "sparse_sparse_matmul"}
 
 
 def any_pattern(rng):
@@ -68,7 +70,13 @@ CASES = [
 @pytest.mark.parametrize("name", CASES)
 def test_transforms(rng, name):
     function, make = table(scrambled(rng, positive_definite(rng, 4, 1, np.float32)))[name]
-    check_transforms(function, [make(rng), make(rng)], rng, lowers_for_tpu=name not in DIRECT)
+    check_transforms(
+        function,
+        [make(rng), make(rng)],
+        rng,
+        lowers_for_tpu=name not in DIRECT,
+        loops_follow_data=name in LOOP_UNTIL_DONE,
+    )
 
 
 def test_every_public_name_is_covered():
