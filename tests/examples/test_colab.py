@@ -14,9 +14,10 @@ def test_cells_run_and_both_steps_learn_alike(capsys):
     names = {}
     for cell in json.loads(NOTEBOOK.read_text("utf-8"))["cells"]:
         source = "".join(cell["source"])
-        if cell["cell_type"] == "code" and not source.startswith("%pip"):
+        tags = cell["metadata"].get("tags", [])
+        if cell["cell_type"] == "code" and "install" not in tags:
             exec(source, names)
-        if "parameters" in cell["metadata"].get("tags", []):
+        if "parameters" in tags:
             names.update(ROWS=2000, STEPS=40)
     plt.close(names["figure"])
 
