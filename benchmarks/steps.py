@@ -24,9 +24,9 @@ ADAM_EPS = ADAGRAD_EPS / (1 - 0.999) ** 0.5
 
 
 class Problem(NamedTuple):
-    table: np.ndarray
+    table: np.ndarray | jax.Array
     batches: Sequence[np.ndarray]  # Each is [bags, length] ids.
-    targets: np.ndarray
+    targets: np.ndarray | jax.Array
 
 
 class Trainer(NamedTuple):
@@ -121,11 +121,9 @@ def with_dense_gradient(problem: Problem, optimizer: Any) -> Trainer:
     return _in_jax(problem, step, optimizer.init)
 
 
-def to_torch(array: np.ndarray, device: str = "cpu") -> torch.Tensor:
-    """A copy. PyTorch does not read NumPy's bfloat16."""
-    if array.dtype == jnp.bfloat16:
-        return to_torch(array.view(np.int16), device).view(torch.bfloat16)
-    return torch.tensor(array, device=device)
+def to_torch(array: np.ndarray | jax.Array, device: str = "cpu") -> torch.Tensor:
+    """A copy."""
+    return torch.from_dlpack(jnp.asarray(array).block_until_ready()).to(device, copy=True)
 
 
 def _flat_batches(problem: Problem, device: str = "cpu") -> tuple[Any, torch.Tensor, torch.Tensor]:
