@@ -10,13 +10,22 @@ BENCHMARKS := training matmul rules collection ops zero_skipping input linalg gc
 # pip is told to write no bytecode, so Python must, or each test's subprocess parses JAX again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test h100 colab lint docs bench
 
 demo: $(VENV)/extra.examples
 	$(BIN)/python examples/movielens.py
 
 test: $(VENV)/extra.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# Needs nvcc, and jsparse installed with CUDA=ON.
+h100: $(VENV)/extra.dev $(VENV)/cuda-plugin
+	nvcc --version
+	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/cuda-plugin $(BIN)/pytest -q -n auto --maxprocesses 8 \
+		--dist worksteal tests/test_h100.py
+
+colab: $(VENV)/extra.dev
+	$(BIN)/pytest -q -m downloads tests/examples/test_colab_install.py
 
 lint: $(VENV)/extra.dev
 	$(BIN)/ruff check .
@@ -37,6 +46,13 @@ $(VENV)/installed: pyproject.toml $(KERNEL_SOURCES) | $(BIN)/pip
 	@echo 'Installing jsparse and compiling its kernels, which takes a minute or two.'
 	$(BIN)/pip install --quiet --no-compile --editable . -C cmake.define.JSPARSE_CUDA=$(CUDA)
 	touch $@
+
+# It is kept apart, because JAX complains at every start of a plugin that finds no GPU.
+$(VENV)/cuda-plugin: $(VENV)/installed
+	rm -rf $@
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+		$(BIN)/pip install --quiet --no-compile --no-deps --target $@ \
+		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
 
 # jsparse is installed by now, so this only adds the extra's packages.
 $(VENV)/extra.%: $(VENV)/installed
