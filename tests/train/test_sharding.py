@@ -150,7 +150,8 @@ def test_lookups_under_vmap(placement):
     check_steps(OPTIMIZERS["adagrad"], placement, loss_under_vmap)
 
 
-def test_automatic_axes_are_right_and_say_so_once():
+def test_automatic_axes_are_right_and_say_so_once(monkeypatch):
+    monkeypatch.delenv("JSPARSE_IMPLEMENTATION", raising=False)  # XLA's kernels need no warning.
     opt, mesh = OPTIMIZERS["adagrad"], make_mesh((4,), AxisType.Auto)
     primitive._warn_of_automatic_axes.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
