@@ -21,6 +21,8 @@ Implementation = Literal["xla", "native", "pallas"]
 # The platforms that have native kernels, with XLA's names for them.
 NATIVE_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 NATIVE_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
+# Kernels join this set once they have passed the tests on their hardware.
+_ON_BY_DEFAULT = {"cpu"}
 _VARIABLE = "JSPARSE_IMPLEMENTATION"
 
 # Part of the key of every `jit` cache, so that a change of choice traces again.
@@ -95,6 +97,8 @@ def _why_not_native(platform: str, implementation: str | None) -> str | None:
         return "it was asked for"
     if implementation == "pallas":
         return "it was asked for, with the row update in Pallas"
+    if implementation is None and platform in NATIVE_PLATFORMS.keys() - _ON_BY_DEFAULT:
+        return f"the {platform} kernels are untested on hardware, so need implementation='native'"
     library = _load(platform)
     return library if isinstance(library, str) else None
 
@@ -105,7 +109,7 @@ def uses_native(platform: str, implementation: str | None) -> bool:
     reason = _why_not_native(platform, implementation)
     if reason and implementation == "native":
         raise RuntimeError(f"implementation='native' cannot run here: {reason}.")
-    if reason and implementation is None and platform in NATIVE_PLATFORMS:
+    if reason and implementation is None and platform in _ON_BY_DEFAULT:
         warnings.warn(f"jsparse is on its slower XLA path: {reason}.", RuntimeWarning, stacklevel=1)
     return reason is None
 
