@@ -1,0 +1,70 @@
+"""Pickles name their classes' modules, so moving a class must leave its old name behind."""
+
+import pickle
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jsparse
+
+from helpers import assert_close
+from released import stored_objects as stored
+
+pytestmark = pytest.mark.promotes
+
+
+def load(name):
+    return pickle.loads((stored.FOLDER / f"{name}.pickle").read_bytes())
+
+
+def contents(x):
+    """Plain data that are equal just if the objects hold the same."""
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return x.dtype, contents(jax.random.key_data(x))
+    if isinstance(x, jax.Array | np.ndarray):
+        return x.dtype, x.tolist()
+    if isinstance(x, tuple | list):
+        return type(x), [*map(contents, x)]
+    if isinstance(x, dict):
+        return {key: contents(value) for key, value in x.items()}
+    if type(x).__module__.startswith("jsparse") and type(x).__eq__ is object.__eq__:
+        return type(x), contents(vars(x))
+    leaves, tree = jax.tree.flatten(x)
+    return x if jax.tree_util.all_leaves([x]) else (tree, contents(leaves))
+
+
+@pytest.mark.parametrize("name", [x for x in stored.MAKERS if x != "public_names"])
+def test_it_opens_whole(name):
+    assert contents(load(name)) == contents(stored.MAKERS[name]())
+
+
+def test_functions_and_classes_are_found():
+    released, present = load("public_names"), stored.MAKERS["public_names"]()
+    assert len(released) > 150
+    assert [name for name, x in released.items() if x is not present[name]] == []
+
+
+def test_what_opens_can_be_used():
+    for name in ("tensor", "prepared_tensor"):
+        assert jax.jit(lambda a: a @ jnp.array([1.0, 10.0]))(load(name)).tolist() == [14, 21]
+    assert jsparse.to_dense(load("slices") + stored.MAKERS["slices"]()).tolist() == [0, 0, 2]
+    table, state = stored.adam().apply(load("pooled_gradient"), load("state"), jnp.ones((4, 2)))
+    assert_close(table[:, 0], np.array([0.5, 1, 0.5, 1]))
+    assert state.count == 2 and state.slots["last_step"].tolist() == [2, 0, 2, 0]
+    rows = load("collection").lookup(load("tables"), {"item": jnp.array([2])})
+    assert rows["item"].tolist() == [[4, 5]]
+    a = stored.matrix()
+    assert jsparse.to_dense(load("matmul_plan")(a, a)).tolist() == [[17, 6], [6, 5]]
+    x = jsparse.solve(a, jnp.array([5.0, 3.0]), analysis=load("cholesky_analysis"))
+    assert_close(x, np.ones(2))
+
+
+def test_it_opens_in_a_process_that_has_not_imported_jsparse():
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
+    data = (stored.FOLDER / "slices.pickle").read_bytes()
+    output = subprocess.check_output([sys.executable, "-c", program], input=data)
+    assert b"IndexedSlices(float32[3], capacity=2, indices=[ 2, -1])" in output
