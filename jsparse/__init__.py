@@ -1,8 +1,10 @@
 """Differentiable sparse operations for JAX."""
 
 from jsparse import io, train
+from jsparse._core.slices import IndexedSlices
+from jsparse._core.tensor import SparseTensor
 from jsparse.autodiff import grad, value_and_grad
-from jsparse.kernels.backends import show_config, use_implementation
+from jsparse.kernels.shared.backends import show_config, use_implementation
 from jsparse.ops import (
     Candidates,
     Unigrams,
@@ -68,7 +70,6 @@ from jsparse.ops import (
     segment_sqrt_n,
     segment_sum,
     setdiff1d,
-    sets,
     slice,
     softmax,
     sparse_dense_matmul,
@@ -102,8 +103,7 @@ from jsparse.ops.linalg import (
     tril,
     triu,
 )
-from jsparse.slices import IndexedSlices
-from jsparse.tensor import SparseTensor
+from jsparse.ops.tensor import sets
 
 __version__ = "0.1.0"
 

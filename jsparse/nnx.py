@@ -9,12 +9,12 @@ from typing import Any, get_args
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import as_indices
+from jsparse._core.checks import as_dense, require_choice
+from jsparse._core.indexing import as_indices
+from jsparse._core.tensor import SparseTensor
 from jsparse.ops import embedding_lookup_sparse, sparse_dense_matmul
-from jsparse.ops.checks import as_dense, require_choice
-from jsparse.ops.pooling import Combiner
-from jsparse.tensor import SparseTensor
-from jsparse.train.collection import TableCollection, default_initializer
+from jsparse.ops.embedding.pooling import Combiner
+from jsparse.tables.collection import TableCollection, default_initializer
 
 try:
     from flax import nnx

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jsparse
-from jsparse.kernels.backends import uses_native
+from jsparse.kernels.shared.backends import uses_native
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from jsparse.fingerprints import fingerprint64, fingerprint_arrow
+from jsparse.kernels.fingerprint.strings import fingerprint64, fingerprint_arrow
 
 
 def test_fingerprints_are_those_of_farmhash():

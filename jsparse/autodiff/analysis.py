@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jsparse.kernels.products import spmm_kernel
+from jsparse.kernels.products.kernel import spmm_kernel
 
 SPMM = spmm_kernel.primitive.name
 # Primitives that run a jaxpr once, with the parameter that holds it.

@@ -11,12 +11,12 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.interpreters import partial_eval
 
+from jsparse._core.dependencies import after_all_reads
+from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
+from jsparse._core.tensor import SparseTensor
 from jsparse.autodiff.analysis import Analyses, Analysis
-from jsparse.autodiff.fence import after_all_reads
 from jsparse.autodiff.rewrite import evaluate
-from jsparse.indexing import accumulator_dtype
-from jsparse.slices import IndexedSlices, RowTerms, concatenate_terms
-from jsparse.tensor import SparseTensor
 
 
 def value_and_grad(

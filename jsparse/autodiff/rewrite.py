@@ -14,6 +14,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
+from jsparse._core.indexing import PADDING, as_indices, in_range
+from jsparse._core.mesh import whole
+from jsparse._core.slices import RowTerms
 from jsparse.autodiff.analysis import (
     CALLS,
     RESHAPES,
@@ -25,11 +28,8 @@ from jsparse.autodiff.analysis import (
     scan_layout,
     scatter_height,
 )
-from jsparse.indexing import PADDING, as_indices, in_range
-from jsparse.kernels import Pattern, spmm
-from jsparse.kernels.mesh import whole
-from jsparse.kernels.pattern import fold_batch
-from jsparse.slices import RowTerms
+from jsparse.kernels.products.kernel import spmm
+from jsparse.kernels.products.pattern import Pattern, fold_batch
 
 Parts = list[RowTerms]
 Evaluated = tuple[list[Any], list[Parts]]

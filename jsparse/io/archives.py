@@ -11,11 +11,11 @@ from typing import IO
 import jax.numpy as jnp
 import numpy as np
 
-from jsparse.indexing import PADDING, all_in_range
+from jsparse._core.checks import require_sparse
+from jsparse._core.indexing import PADDING, all_in_range
+from jsparse._core.tensor import SparseTensor, holds_strings
 from jsparse.io.files import FilePath, naming, replacing, require_format
 from jsparse.io.host import cut_strings, encoded, require_concrete, scipy_matrix
-from jsparse.ops.checks import require_sparse
-from jsparse.tensor import SparseTensor, holds_strings
 
 _FORMAT, _VERSION = "jsparse.SparseTensor", 1
 _MAX_BYTES = 2**33

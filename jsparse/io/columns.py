@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jsparse.extras import require
+from jsparse._core.extras import require
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.host import host_tensor, positions_in_runs
 from jsparse.io.strings import as_arrow, hash_bucket
 from jsparse.io.vocabulary import Vocabulary
-from jsparse.tensor import SparseTensor
 
 
 def from_arrow(

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.io.example_columns import Column, Place, decode_columns
 from jsparse.io.host import (
     encoded,
@@ -19,7 +20,6 @@ from jsparse.io.host import (
 )
 from jsparse.io.messages import messages
 from jsparse.io.strings import hash_bucket
-from jsparse.tensor import SparseTensor, as_shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jsparse.io.messages import messages
-from jsparse.kernels.backends import host_library
+from jsparse.kernels.shared.backends import host_library
 
 # From a record's number in the batch to how a message should name it.
 Place = Callable[[int], str]

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jsparse.indexing import all_in_range, is_concrete, require_fit
-from jsparse.ops.checks import require_sparse
-from jsparse.ops.strings import as_bytes
-from jsparse.tensor import SparseTensor, holds_strings, require_strings
+from jsparse._core.checks import require_sparse
+from jsparse._core.indexing import all_in_range, is_concrete, require_fit
+from jsparse._core.strings import as_bytes
+from jsparse._core.tensor import SparseTensor, holds_strings, require_strings
 
 
 def host_array(data: Any, name: str) -> np.ndarray:

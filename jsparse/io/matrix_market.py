@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.files import FilePath, Lines, replacing_compressed, text_lines
 from jsparse.io.host import scipy_matrix
-from jsparse.tensor import SparseTensor
 
 _MAX_ENTRIES = 2**31 - 1
 _FIELDS: dict[str, list[tuple[str, Any]]] = {

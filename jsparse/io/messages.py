@@ -4,7 +4,7 @@ import functools
 import types
 from typing import Any
 
-from jsparse.extras import require
+from jsparse._core.extras import require
 
 # Each field is "[repeated | oneof] type name number".
 _SCHEMA = {

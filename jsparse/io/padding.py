@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import numpy as np
 
-from jsparse.indexing import PADDING
+from jsparse._core.checks import as_size, require_choice
+from jsparse._core.indexing import PADDING
+from jsparse._core.strings import blank_like
+from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.io.host import host_array, host_entries, host_tensor, positions_in_runs
-from jsparse.ops.checks import as_size, require_choice
-from jsparse.ops.strings import blank_like
-from jsparse.tensor import SparseTensor, as_shape
 
 Rule = Literal["auto", "power_of_two"]
 Capacity = int | Rule | Mapping[str, int | Rule]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jsparse._core.checks import as_size
 from jsparse.io.host import host_tensor
 from jsparse.io.padding import (
     Batch,
@@ -18,7 +19,6 @@ from jsparse.io.padding import (
     host_fields,
     pad_fields,
 )
-from jsparse.ops.checks import as_size
 
 
 def batches(

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jsparse.extras import require
-from jsparse.fingerprints import fingerprint64, fingerprint_arrow
-from jsparse.indexing import PADDING
+from jsparse._core.checks import as_size
+from jsparse._core.extras import require
+from jsparse._core.indexing import PADDING
+from jsparse._core.strings import as_bytes
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.host import host_tensor, positions_in_runs, require_concrete
-from jsparse.ops.checks import as_size
-from jsparse.ops.strings import as_bytes
-from jsparse.tensor import SparseTensor
+from jsparse.kernels.fingerprint.strings import fingerprint64, fingerprint_arrow
 
 
 def hash_bucket(input: Any, num_buckets: int) -> Any:

@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jsparse.extras import require
+from jsparse._core.checks import as_size
+from jsparse._core.extras import require
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.files import FilePath, Lines, replacing_compressed, text_lines
 from jsparse.io.host import host_array, scipy_matrix
-from jsparse.ops.checks import as_size
-from jsparse.tensor import SparseTensor
 
 
 def read_svmlight(

@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 
-from jsparse.extras import require
+from jsparse._core.extras import require
 from jsparse.io.files import FilePath, decompressed, naming, replacing_compressed
 
 _HEADER, _LENGTH, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<Q"), struct.Struct("<I")

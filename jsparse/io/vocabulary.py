@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from jsparse.extras import require
-from jsparse.indexing import PADDING
+from jsparse._core.checks import as_size
+from jsparse._core.extras import require
+from jsparse._core.indexing import PADDING
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.files import FilePath, naming, replacing, require_format
 from jsparse.io.host import host_entries
 from jsparse.io.strings import as_arrow_bytes, flatten_items, hash_bucket, id_dtype, map_items
-from jsparse.ops.checks import as_size
-from jsparse.tensor import SparseTensor
 
 _FORMAT, _VERSION = "jsparse.io.Vocabulary", 1
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jsparse._core.checks import require_sparse
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.files import naming
 from jsparse.io.host import cut_strings, encoded, host_entries, host_tensor, sorted_entries
 from jsparse.io.messages import messages
-from jsparse.ops.checks import require_sparse
-from jsparse.tensor import SparseTensor
 
 # For each dtype: its number in TensorFlow, and the field that may hold it in place of raw bytes.
 _DTYPES = {

@@ -1,39 +1,13 @@
 """The public ops, one module a family. Each checks its arguments, then composes the kernels."""
 
+from jsparse._core.capacity import with_capacity
 from jsparse.ops import operators as _operators  # noqa: F401
-from jsparse.ops import sets
-from jsparse.ops.capacity import with_capacity
-from jsparse.ops.creation import eye, random
-from jsparse.ops.crosses import cross, cross_hashed
-from jsparse.ops.dense import from_dense, to_dense
-from jsparse.ops.dense_products import sampled_addmm, sparse_matmul
-from jsparse.ops.elementwise import add, dense_cwise_add, map_values, maximum, minimum
-from jsparse.ops.embedding import (
+from jsparse.ops.embedding.lookups import (
     embedding_lookup,
     embedding_lookup_sparse,
     safe_embedding_lookup_sparse,
 )
-from jsparse.ops.features import bincount, merge, to_indicator
-from jsparse.ops.mapping import map_fn
-from jsparse.ops.matmul import sampled_matmul, sparse_dense_matmul
-from jsparse.ops.ordering import coalesce, prepare, reorder, transpose
-from jsparse.ops.reductions import (
-    reduce_max,
-    reduce_max_sparse,
-    reduce_min,
-    reduce_sum,
-    reduce_sum_sparse,
-    softmax,
-)
-from jsparse.ops.sampled_losses import compute_accidental_hits, nce_loss, sampled_softmax_loss
-from jsparse.ops.sampling import (
-    Candidates,
-    fixed_unigram_candidate_sampler,
-    learned_unigram_candidate_sampler,
-    log_uniform_candidate_sampler,
-    uniform_candidate_sampler,
-)
-from jsparse.ops.scatter import (
+from jsparse.ops.embedding.scatter import (
     scatter_add,
     scatter_div,
     scatter_max,
@@ -47,7 +21,7 @@ from jsparse.ops.scatter import (
     scatter_sub,
     scatter_update,
 )
-from jsparse.ops.segments import (
+from jsparse.ops.embedding.segments import (
     segment_logsumexp,
     segment_max,
     segment_mean,
@@ -57,15 +31,41 @@ from jsparse.ops.segments import (
     segment_sqrt_n,
     segment_sum,
 )
-from jsparse.ops.selection import drop_zeros, fill_empty_rows, mask, retain, setdiff1d
-from jsparse.ops.shapes import concat, expand_dims, reset_shape, reshape, squeeze, stack
-from jsparse.ops.slicing import gather, slice, split
-from jsparse.ops.sparse_segments import (
+from jsparse.ops.embedding.sparse_segments import (
     sparse_segment_mean,
     sparse_segment_sqrt_n,
     sparse_segment_sum,
 )
-from jsparse.ops.unigrams import Unigrams
+from jsparse.ops.linalg.dense_products import sampled_addmm, sparse_matmul
+from jsparse.ops.linalg.matmul import sampled_matmul, sparse_dense_matmul
+from jsparse.ops.sampling.losses import compute_accidental_hits, nce_loss, sampled_softmax_loss
+from jsparse.ops.sampling.samplers import (
+    Candidates,
+    fixed_unigram_candidate_sampler,
+    learned_unigram_candidate_sampler,
+    log_uniform_candidate_sampler,
+    uniform_candidate_sampler,
+)
+from jsparse.ops.sampling.unigrams import Unigrams
+from jsparse.ops.tensor import sets
+from jsparse.ops.tensor.creation import eye, random
+from jsparse.ops.tensor.crosses import cross, cross_hashed
+from jsparse.ops.tensor.dense import from_dense, to_dense
+from jsparse.ops.tensor.elementwise import add, dense_cwise_add, map_values, maximum, minimum
+from jsparse.ops.tensor.features import bincount, merge, to_indicator
+from jsparse.ops.tensor.mapping import map_fn
+from jsparse.ops.tensor.ordering import coalesce, prepare, reorder, transpose
+from jsparse.ops.tensor.reductions import (
+    reduce_max,
+    reduce_max_sparse,
+    reduce_min,
+    reduce_sum,
+    reduce_sum_sparse,
+    softmax,
+)
+from jsparse.ops.tensor.selection import drop_zeros, fill_empty_rows, mask, retain, setdiff1d
+from jsparse.ops.tensor.shapes import concat, expand_dims, reset_shape, reshape, squeeze, stack
+from jsparse.ops.tensor.slicing import gather, slice, split
 
 __all__ = [
     "Candidates",

@@ -4,13 +4,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jsparse.ops.checks import as_dense
-from jsparse.ops.elementwise import add, astype, divide, map_values, multiply
+from jsparse._core.checks import as_dense
+from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg import sparse_sparse_matmul
-from jsparse.ops.matmul import sparse_dense_matmul
-from jsparse.ops.ordering import transpose
-from jsparse.ops.slicing import get_item
-from jsparse.tensor import SparseTensor
+from jsparse.ops.linalg.matmul import sparse_dense_matmul
+from jsparse.ops.tensor.elementwise import add, astype, divide, map_values, multiply
+from jsparse.ops.tensor.ordering import transpose
+from jsparse.ops.tensor.slicing import get_item
 
 
 def _matmul(a: Any, b: Any) -> Any:

@@ -1,7 +1,9 @@
 """Optimisers that update only the rows that a gradient touches."""
 
+from jsparse.tables.collection import FeatureConfig, TableCollection, TableConfig
+from jsparse.tables.sharding import all_reduce_gradients, init_table, interleave
+from jsparse.tables.stacks import Tables, stack_tables, unstack_tables
 from jsparse.train.accumulation import Accumulator, AccumulatorState
-from jsparse.train.collection import FeatureConfig, TableCollection, TableConfig
 from jsparse.train.combined import Combined, CombinedState
 from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.row_rule import Slot, Step
@@ -20,8 +22,6 @@ from jsparse.train.rules import (
     rowwise_adagrad,
     sgd,
 )
-from jsparse.train.sharding import all_reduce_gradients, init_table, interleave
-from jsparse.train.stacks import Tables, stack_tables, unstack_tables
 from jsparse.train.transforms import apply_updates, clip_by_global_norm, global_norm
 
 __all__ = [

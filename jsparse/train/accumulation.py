@@ -10,12 +10,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from jsparse.indexing import PADDING, accumulator_dtype, along_rows, in_range, take_rows
-from jsparse.kernels import group
-from jsparse.ops.checks import as_size, require_choice
-from jsparse.ops.failures import OnError, guard
-from jsparse.ops.ordering import coalesce
-from jsparse.slices import IndexedSlices, RowTerms, is_slices
+from jsparse._core.checks import as_size, require_choice
+from jsparse._core.failures import OnError, guard
+from jsparse._core.indexing import PADDING, accumulator_dtype, along_rows, in_range, take_rows
+from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
+from jsparse.kernels.group.kernel import group
+from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train import leaves
 
 Reduction = Literal["mean", "sum"]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from jsparse.ops.dense import to_dense
-from jsparse.slices import is_slices
+from jsparse._core.slices import is_slices
+from jsparse.ops.tensor.dense import to_dense
 from jsparse.train.optimizer import Optimizer
 from jsparse.train.transforms import apply_updates
 

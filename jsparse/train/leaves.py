@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.autodiff.fence import after_all_reads
-from jsparse.indexing import accumulator_dtype
-from jsparse.kernels import gather
-from jsparse.kernels.mesh import explicit_mesh
-from jsparse.kernels.row_update import Clock, RowFunction, update_all_rows, update_rows
-from jsparse.ops.dense import to_dense
-from jsparse.ops.ordering import coalesce
-from jsparse.slices import IndexedSlices, RowTerms, is_slices
+from jsparse._core.dependencies import after_all_reads
+from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.mesh import explicit_mesh
+from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
+from jsparse.kernels.products.kernel import gather
+from jsparse.kernels.row_update.kernel import Clock, RowFunction, update_all_rows, update_rows
+from jsparse.ops.tensor.dense import to_dense
+from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train.row_rule import only_adds
 
 

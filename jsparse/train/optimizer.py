@@ -12,11 +12,11 @@ import numpy as np
 import optax
 from jax import Array
 
-from jsparse.indexing import accumulator_dtype, is_concrete
-from jsparse.kernels.backends import Implementation, use_implementation
-from jsparse.kernels.rounding import seed_for
-from jsparse.kernels.row_update import Clock, RowFunction
-from jsparse.slices import is_slices
+from jsparse._core.indexing import accumulator_dtype, is_concrete
+from jsparse._core.slices import is_slices
+from jsparse.kernels.row_update.kernel import Clock, RowFunction
+from jsparse.kernels.row_update.rounding import seed_for
+from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.train import leaves
 from jsparse.train.row_rule import (
     Bounds,

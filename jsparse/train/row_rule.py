@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse.kernels.row_update import RowFunction
+from jsparse.kernels.row_update.kernel import RowFunction
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from jsparse.kernels.row_update import Clock
-from jsparse.ops.ordering import coalesce
-from jsparse.slices import is_slices
+from jsparse._core.slices import is_slices
+from jsparse.kernels.row_update.kernel import Clock
+from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train import leaves
 
 

@@ -6,7 +6,7 @@ from jax import P, lax
 
 import jsparse
 from jsparse import IndexedSlices, SparseTensor
-from jsparse.slices import is_slices
+from jsparse._core.slices import is_slices
 
 from helpers import assert_close, messy_tensor, random_values
 

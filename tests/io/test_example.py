@@ -5,7 +5,7 @@ import pytest
 from jsparse import io
 from jsparse.io import FixedLenFeature, SparseFeature, VarLenFeature
 from jsparse.io.example_columns import _decode_each, _decode_gathered
-from jsparse.kernels.backends import host_library
+from jsparse.kernels.shared.backends import host_library
 
 pytestmark = pytest.mark.usefixtures("implementation")
 

@@ -10,11 +10,13 @@ from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
 import jsparse
-from jsparse.kernels import pallas_update, pieces, row_update
-from jsparse.kernels.group import group_with_xla
-from jsparse.kernels.rule_program import translate
-from jsparse.kernels.running_update import running_sums
-from jsparse.slices import RowTerms
+from jsparse._core.slices import RowTerms
+from jsparse.kernels.group.kernel import group_with_xla
+from jsparse.kernels.row_update import kernel as row_update
+from jsparse.kernels.row_update import pallas as pallas_update
+from jsparse.kernels.row_update.program import translate
+from jsparse.kernels.row_update.runs import running_sums
+from jsparse.kernels.shared import chunks as pieces
 
 from helpers import assert_close, messy_tensor, random_values
 from lowering import lowered_for_tpu

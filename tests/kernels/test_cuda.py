@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 
 import jsparse
-from jsparse.kernels import Layout, Pattern, compress, group, sddmm, spmm
-from jsparse.kernels.backends import call_native
-from jsparse.kernels.group import sort_scratch
-from jsparse.kernels.row_update import Clock, update_rows
-from jsparse.slices import RowTerms
+from jsparse._core.slices import RowTerms
+from jsparse.kernels.compress.kernel import Layout, compress
+from jsparse.kernels.group.kernel import group, sort_scratch
+from jsparse.kernels.products.kernel import sddmm, spmm
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.row_update.kernel import Clock, update_rows
+from jsparse.kernels.shared.backends import call_native
 
 F32, F64, BF16, I32, I64 = np.float32, np.float64, jnp.bfloat16, np.int32, np.int64
 

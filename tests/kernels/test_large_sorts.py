@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jsparse.kernels import group
-from jsparse.kernels.merge import Entries, merge
+from jsparse.kernels.group.kernel import group
+from jsparse.kernels.merge.kernel import Entries, merge
 
 SLOTS = 140_000
 

@@ -10,8 +10,11 @@ import scipy.linalg
 import scipy.sparse
 
 import jsparse
-from jsparse.kernels import Layout, Pattern
-from jsparse.kernels.linalg import cholesky, spgemm, triangular
+from jsparse.kernels.cholesky import kernel as cholesky
+from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.spgemm import kernel as spgemm
+from jsparse.kernels.triangular import kernel as triangular
 
 from helpers import assert_close, random_values
 from matrices import grid_laplacian, positive_definite, unsymmetric

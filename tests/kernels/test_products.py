@@ -9,8 +9,10 @@ import pytest
 import scipy.sparse
 from jax.test_util import check_grads
 
-from jsparse.kernels import Layout, Pattern, compress, sddmm, spmm
-from jsparse.kernels.spmm import LONG_ROW
+from jsparse.kernels.compress.kernel import Layout, compress
+from jsparse.kernels.products.kernel import sddmm, spmm
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.products.spmm import LONG_ROW
 
 from helpers import assert_close, random_values
 

@@ -7,10 +7,10 @@ import pytest
 from jax import lax
 
 import jsparse
-from jsparse.kernels.rounding import round_rows
-from jsparse.kernels.row_update import Clock, update_all_rows, update_rows
-from jsparse.kernels.rule_program import Op, translate
-from jsparse.slices import RowTerms
+from jsparse._core.slices import RowTerms
+from jsparse.kernels.row_update.kernel import Clock, update_all_rows, update_rows
+from jsparse.kernels.row_update.program import Op, translate
+from jsparse.kernels.row_update.rounding import round_rows
 
 from helpers import assert_close, random_values
 from lowering import lowered_for_tpu

@@ -6,7 +6,7 @@ import pytest
 
 import jsparse
 from jsparse import SparseTensor
-from jsparse.fingerprints import fingerprint64
+from jsparse.kernels.fingerprint.strings import fingerprint64
 
 from helpers import assert_close, assert_coalesced, entries_of, messy_tensor, random_values
 

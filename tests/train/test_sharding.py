@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import jsparse
 from jsparse import SparseTensor, train
-from jsparse.kernels import primitive
+from jsparse._core import primitive
 
 from helpers import assert_close, messy_tensor, random_values
 from lowering import lowered_for_tpu

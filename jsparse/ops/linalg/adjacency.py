@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse.indexing import float_dtype
-from jsparse.kernels import gather, sum_by_row
-from jsparse.ops.checks import require_choice
+from jsparse._core.checks import require_choice
+from jsparse._core.indexing import float_dtype
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.products.kernel import gather, sum_by_row
 from jsparse.ops.linalg.matrices import (
     require_matrix,
     require_square,
@@ -17,7 +18,6 @@ from jsparse.ops.linalg.matrices import (
     stacked_shape,
     working_dtype,
 )
-from jsparse.tensor import SparseTensor
 
 Mode = Literal["symmetric", "row", "column"]
 

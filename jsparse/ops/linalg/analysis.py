@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import PADDING, all_in_range, is_concrete
-from jsparse.kernels.backends import requested_implementation
-from jsparse.kernels.linalg import elimination
-from jsparse.kernels.linalg.panels import HostPanels, Panels
+from jsparse._core.indexing import PADDING, all_in_range, is_concrete
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.cholesky import elimination
+from jsparse.kernels.cholesky.panels import HostPanels, Panels
+from jsparse.kernels.shared.backends import requested_implementation
 from jsparse.ops.linalg.matrices import require_square, stacked_shape
-from jsparse.tensor import SparseTensor
 
 _REMEMBERED_ANALYSES = 4
 

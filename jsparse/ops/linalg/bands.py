@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import PADDING, flatten_coordinates
-from jsparse.kernels import sum_by_row
-from jsparse.ops.capacity import compact, fit
-from jsparse.ops.checks import as_dense
-from jsparse.ops.failures import OnError
+from jsparse._core.capacity import compact, fit
+from jsparse._core.checks import as_dense
+from jsparse._core.failures import OnError
+from jsparse._core.indexing import PADDING, flatten_coordinates
+from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.ops.linalg.matrices import require_matrix
-from jsparse.tensor import SparseTensor, as_shape
 
 
 def diagonal(a: SparseTensor, offset: int = 0) -> Array:

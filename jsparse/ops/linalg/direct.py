@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import PADDING, read_rows
-from jsparse.kernels import Pattern
-from jsparse.kernels.linalg.cholesky import solve_factored
-from jsparse.kernels.linalg.layouts import compressed_rows
-from jsparse.kernels.linalg.lu import solve_by_lu
-from jsparse.kernels.linalg.triangular import substitute
+from jsparse._core.indexing import PADDING, read_rows
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.cholesky.kernel import solve_factored
+from jsparse.kernels.lu.kernel import solve_by_lu
+from jsparse.kernels.products.compressed import compressed_rows
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.triangular.kernel import substitute
 from jsparse.ops.linalg.analysis import Structure
 from jsparse.ops.linalg.factors import checked_factor
+from jsparse.ops.linalg.failures import Check, name_position
 from jsparse.ops.linalg.matrices import stacked_diagonal, stacked_pattern, stacked_shape
 from jsparse.ops.linalg.systems import Matrix, Method
-from jsparse.ops.linalg.verdicts import Check, name_position
-from jsparse.tensor import SparseTensor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse.indexing import float_dtype, read_rows
-from jsparse.kernels import Pattern, gather, spmm
-from jsparse.kernels.linalg.cholesky import factorize, solve_factored
+from jsparse._core.indexing import float_dtype, read_rows
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.cholesky.kernel import factorize, solve_factored
+from jsparse.kernels.products.kernel import gather, spmm
+from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, Structure, analysis_for
+from jsparse.ops.linalg.failures import Check, OnFailure, Verdict, name_position, require_on_failure
 from jsparse.ops.linalg.matrices import require_square, stacked_pattern, working_dtype
-from jsparse.ops.linalg.verdicts import Check, OnFailure, Verdict, name_position, require_on_failure
-from jsparse.tensor import SparseTensor
 
 # The two triangles are averaged, unless they differ by more than this share of the diagonal.
 _GROSS_ASYMMETRY = 0.01

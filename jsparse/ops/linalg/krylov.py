@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse.indexing import PADDING, take_rows
-from jsparse.kernels import Pattern
-from jsparse.kernels.linalg.layouts import compressed_rows, values_of
+from jsparse._core.indexing import PADDING, take_rows
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.products.compressed import compressed_rows, values_of
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.ops.linalg.failures import Check
 from jsparse.ops.linalg.matrices import stacked_diagonal, stacked_shape
 from jsparse.ops.linalg.systems import Matrix, Method
-from jsparse.ops.linalg.verdicts import Check
-from jsparse.tensor import SparseTensor
 
 # The residual that a solver keeps drifts from the true one, by rounding. Where that can explain a
 # miss, the solver starts again from the true residual.

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
-from jsparse.kernels import Pattern, sum_by_row
-from jsparse.ops.checks import require_sparse
-from jsparse.ops.ordering import pattern_of
-from jsparse.tensor import SparseTensor
+from jsparse._core.checks import require_sparse
+from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.products.kernel import sum_by_row
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.ops.tensor.ordering import pattern_of
 
 
 def require_matrix(a: Any, name: str = "a") -> SparseTensor:

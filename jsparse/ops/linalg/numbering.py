@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import PADDING, take_rows
-from jsparse.kernels import Pattern, group
-from jsparse.kernels.linalg.layouts import with_rows
-from jsparse.kernels.linalg.spgemm import Shape
+from jsparse._core.indexing import PADDING, take_rows
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.group.kernel import group
+from jsparse.kernels.products.compressed import with_rows
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.spgemm.kernel import Shape
+from jsparse.ops.linalg.matmul import product_shape
 from jsparse.ops.linalg.matrices import flatten_axes, pick_axes
-from jsparse.ops.matmul import product_shape
-from jsparse.ops.ordering import pattern_of
-from jsparse.tensor import SparseTensor
+from jsparse.ops.tensor.ordering import pattern_of
 
 # The kernels take time and memory for every row and column. Where these outnumber the slots by
 # more than this, only those that are in use get a number.

@@ -10,25 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse.indexing import accumulator_dtype, is_concrete
-from jsparse.kernels import Layout, Pattern
-from jsparse.kernels.backends import Implementation, use_implementation
-from jsparse.kernels.group import require_countable
-from jsparse.kernels.linalg.layouts import with_rows
-from jsparse.kernels.linalg.spgemm import (
+from jsparse._core.capacity import guard_overflow
+from jsparse._core.checks import as_size, require_choice, require_sparse
+from jsparse._core.failures import OnError, guard
+from jsparse._core.indexing import accumulator_dtype, is_concrete
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.group.kernel import require_countable
+from jsparse.kernels.products.compressed import with_rows
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.shared.backends import Implementation, use_implementation
+from jsparse.kernels.spgemm.kernel import (
     Patterns,
     Shape,
     planned_product,
     product_entries,
     product_offsets,
 )
-from jsparse.ops.capacity import guard_overflow
-from jsparse.ops.checks import as_size, require_choice, require_sparse
-from jsparse.ops.failures import OnError, guard
+from jsparse.ops.linalg.failures import OnFailure, require_on_failure
+from jsparse.ops.linalg.matmul import matrix_transpose, product_dtype
 from jsparse.ops.linalg.numbering import Operands, as_matrices
-from jsparse.ops.linalg.verdicts import OnFailure, require_on_failure
-from jsparse.ops.matmul import matrix_transpose, product_dtype
-from jsparse.tensor import SparseTensor
 
 # Under `jit`, a safe bound above this is more likely a mistake than a wish.
 _LARGEST_DEFAULT_CAPACITY = 2**22

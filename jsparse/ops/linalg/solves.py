@@ -5,15 +5,15 @@ from typing import Any, Literal, get_args
 
 from jax import Array
 
-from jsparse.ops.checks import as_dense, as_size, require_choice
+from jsparse._core.checks import as_dense, as_size, require_choice
+from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, analysis_for
 from jsparse.ops.linalg.direct import LU, Cholesky, Substitution
+from jsparse.ops.linalg.failures import OnFailure
 from jsparse.ops.linalg.krylov import Krylov
+from jsparse.ops.linalg.matmul import matrix_transpose
 from jsparse.ops.linalg.matrices import require_square
 from jsparse.ops.linalg.systems import as_right_side, solve_system
-from jsparse.ops.linalg.verdicts import OnFailure
-from jsparse.ops.matmul import matrix_transpose
-from jsparse.tensor import SparseTensor
 
 MethodName = Literal["direct", "cg", "bicgstab", "gmres"]
 

@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsparse.indexing import float_dtype
-from jsparse.kernels import Pattern, spmm
-from jsparse.ops.checks import as_dense
+from jsparse._core.checks import as_dense
+from jsparse._core.indexing import float_dtype
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.products.kernel import spmm
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.ops.linalg.failures import Check, OnFailure, Verdict, require_on_failure
 from jsparse.ops.linalg.matrices import (
     require_square,
     stacked_pattern,
     stacked_shape,
     working_dtype,
 )
-from jsparse.ops.linalg.verdicts import Check, OnFailure, Verdict, require_on_failure
-from jsparse.tensor import SparseTensor
 
 
 class Matrix(NamedTuple):

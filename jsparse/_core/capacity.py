@@ -1,0 +1,136 @@
+"""Changing the number of slots, and sizing results whose size depends on data."""
+
+import functools
+from typing import TypeVar, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.checks import as_size, require_choice, require_sparse
+from jsparse._core.failures import OnError, guard
+from jsparse._core.indexing import PADDING, is_concrete, take_rows
+from jsparse._core.slices import IndexedSlices
+from jsparse._core.strings import moves_strings
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.group.kernel import MOST_SLOTS
+
+Sparse = TypeVar("Sparse", SparseTensor, IndexedSlices)
+
+# So few slots cost next to nothing.
+_FEW_SLOTS = 2**12
+
+
+@moves_strings
+def with_capacity(
+    sp_input: SparseTensor, capacity: int | None = None, *, on_error: OnError = "raise"
+) -> SparseTensor:
+    """The same entries, in the same order, in `capacity` slots.
+
+    Args:
+        sp_input: A tensor.
+        capacity: The new number of slots. None removes all padding, except under `jit`, where it
+            moves the padding to the end.
+        on_error: If the entries do not fit: "raise", under `jit` too; make the values "nan"; or
+            "drop" the last entries. The last two need no host callback.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[-1], [2]], [0.0, 5.0], (3,))
+        >>> jsparse.with_capacity(a, 4).capacity, jsparse.with_capacity(a)
+        (4, SparseTensor(float32[3], capacity=1, {(2,): 5.0}))
+    """
+    require_sparse(sp_input, "sp_input")
+    if capacity is not None and as_size(capacity, "capacity") >= sp_input.capacity:
+        return fit(sp_input, sp_input.capacity, capacity, on_error)
+    compacted, count = compact(sp_input)
+    return fit(compacted, count, capacity, on_error)
+
+
+def trim(
+    tensor: SparseTensor, capacity: int | None = None, on_error: OnError = "raise"
+) -> SparseTensor:
+    """Sizes a result whose padding may be anywhere. By default, under `jit` it stays there."""
+    require_choice(on_error, get_args(OnError), "on_error")
+    if capacity is None and not is_concrete(tensor.indices):
+        return tensor
+    return with_capacity(tensor, capacity, on_error=on_error)
+
+
+def true_positions(mask: Array, size: int) -> Array:
+    """The first `size` positions at which the vector `mask` is true, then -1."""
+    targets = jnp.where(mask, jnp.cumsum(mask, dtype=np.int32) - 1, size)
+    positions = jnp.arange(len(mask), dtype=np.int32)
+    return jnp.full(size, PADDING, np.int32).at[targets].set(positions, mode="drop")
+
+
+def take_slots(tensor: SparseTensor, slots: Array) -> SparseTensor:
+    """A tensor of these slots, with padding for -1."""
+    indices, values = take_rows(tensor.indices, slots, PADDING), take_rows(tensor.values, slots)
+    return SparseTensor._unchecked(indices, values, tensor.shape)
+
+
+@jax.jit
+def compact(tensor: SparseTensor, keep: Array | None = None) -> tuple[SparseTensor, Array]:
+    """Moves the entries that `keep` allows to the front, in order, and counts them."""
+    keep = tensor.entry_mask() if keep is None else tensor.entry_mask() & keep
+    return take_slots(tensor, true_positions(keep, tensor.capacity)), keep.sum(dtype=np.int32)
+
+
+def choose_capacity(count: Array | int, bound: int, capacity: int | None) -> int:
+    """What was asked for; otherwise the exact `count` outside `jit`, and the safe `bound` in it."""
+    if capacity is not None:
+        return as_size(capacity, "capacity")
+    return int(count) if is_concrete(count) else bound
+
+
+def choose_expanded_capacity(count: Array, distinct: int, bound: int, capacity: int | None) -> int:
+    """Like `choose_capacity`, for ops whose `bound` is a product of capacities.
+
+    Only repeated coordinates can take the count past `distinct`, which is far smaller.
+    """
+    size = choose_capacity(count, min(bound, max(distinct, _FEW_SLOTS)), capacity)
+    if size > MOST_SLOTS:
+        raise ValueError(
+            f"The result may need {size} slots or more, but the limit is {MOST_SLOTS}. "
+            "Pass a smaller capacity=, or split the input."
+        )
+    return size
+
+
+def guard_overflow(result: Sparse, count: Array | int, bound: int, on_error: OnError) -> Sparse:
+    """Reports if `result` should hold `count` entries, at most `bound`, but has too few slots."""
+    require_choice(on_error, get_args(OnError), "on_error")
+    capacity = result.capacity
+    if capacity >= bound or (is_concrete(count) and int(count) <= capacity):
+        return result
+
+    def message(needed: np.ndarray) -> str:
+        return (
+            f"The result has {needed} entries, but its capacity is {capacity}. "
+            f"Pass capacity={needed} or more."
+        )
+
+    return guard(result, jnp.asarray(count) > capacity, on_error, message, count)
+
+
+def fit(
+    tensor: SparseTensor,
+    count: Array | int,
+    capacity: int | None,
+    on_error: OnError = "raise",
+    bound: int | None = None,
+) -> SparseTensor:
+    """Sizes a result whose `count` entries come before its padding; see `choose_capacity`."""
+    bound = tensor.capacity if bound is None else min(bound, tensor.capacity)
+    size = choose_capacity(count, bound, capacity)
+    result = tensor if size == tensor.capacity else _resize(tensor, size)
+    return guard_overflow(result, count, bound, on_error)
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def _resize(tensor: SparseTensor, capacity: int) -> SparseTensor:
+    extra = max(0, capacity - tensor.capacity)
+    indices = jnp.pad(tensor.indices[:capacity], ((0, extra), (0, 0)), constant_values=PADDING)
+    values = jnp.pad(tensor.values[:capacity], (0, extra))
+    return SparseTensor._unchecked(indices, values, tensor.shape)

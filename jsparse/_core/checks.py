@@ -1,0 +1,164 @@
+"""Checks of arguments that several families of ops share."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsparse._core.indexing import all_in_range, as_array, as_indices, is_concrete
+from jsparse._core.mesh import explicit_mesh
+from jsparse._core.slices import IndexedSlices
+from jsparse._core.tensor import SparseTensor
+
+
+def require_sparse(value: Any, name: str) -> SparseTensor:
+    if not isinstance(value, SparseTensor):
+        raise TypeError(
+            f"`{name}` must be a SparseTensor, but is a {type(value).__name__}. Make one with "
+            "jsparse.from_dense or a SparseTensor.from_* converter."
+        )
+    return value
+
+
+def require_rank(value: Any, name: str, min_rank: int) -> None:
+    if value.ndim < min_rank:
+        raise ValueError(f"`{name}` has shape {value.shape}, but needs rank {min_rank} or more.")
+
+
+def require_same_shape(a: Any, b: Any, a_name: str, b_name: str) -> None:
+    if a.shape != b.shape:
+        raise ValueError(
+            f"`{a_name}` has shape {a.shape} and `{b_name}` has shape {b.shape}, but they must be "
+            "equal: a SparseTensor is never broadcast. Use jsparse.reshape or reset_shape."
+        )
+
+
+def require_real(value: Any, name: str) -> None:
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):
+        raise TypeError(f"`{name}` has dtype {value.dtype}, which has no order. Take `abs` first.")
+
+
+def as_dense(value: Any, name: str, min_rank: int = 0) -> Array:
+    if isinstance(value, SparseTensor | IndexedSlices):
+        raise TypeError(
+            f"`{name}` must be a dense array, but is a {type(value).__name__}. "
+            "Convert it with jsparse.to_dense."
+        )
+    array = as_array(value, name)
+    require_rank(array, name, min_rank)
+    return array
+
+
+def as_scalar(value: Any, name: str) -> Array:
+    if (array := as_dense(value, name)).ndim:
+        raise ValueError(f"`{name}` has shape {array.shape}, but must be a scalar.")
+    return array
+
+
+def as_size(value: Any, name: str) -> int:
+    """A static, non-negative integer."""
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"`{name}` must be an integer that is known outside jit, but is {value!r}. Pass a "
+            "Python integer, or mark the argument as static."
+        ) from None
+    if size < 0:
+        raise ValueError(f"`{name}` is {size}, but may not be negative.")
+    return size
+
+
+def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
+    """An axis from 0 up to `rank`, which may be given counted from the end."""
+    if not -rank <= operator.index(axis) < rank:
+        raise ValueError(
+            f"`{name}` holds {axis}, but for rank {rank} an axis is from {-rank} to {rank - 1}."
+        )
+    return operator.index(axis) % rank
+
+
+def as_axes(axes: Any, rank: int, name: str = "axis") -> tuple[int, ...]:
+    """One axis or several, in order and without repeats."""
+    if not is_concrete(axes):
+        raise TypeError(f"`{name}` sets a shape, so it must be known outside jit. Mark it static.")
+    return tuple(sorted({as_axis(axis, rank, name) for axis in np.ravel(axes)}))
+
+
+def require_choice(value: Any, choices: Collection[str], name: str) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` is {value!r}, but must be one of {list(choices)}.")
+
+
+def as_ids(data: Any, bound: int, name: str, limit: str) -> Array:
+    """Ids below `bound`, which `limit` describes. A negative id is padding.
+
+    A too-large id raises if it is concrete. If it is traced, checkify can report it.
+    """
+    ids = as_indices(data, name)
+    if not is_concrete(data):
+        return _shown_to_checkify(ids, True, bound)
+    _refuse_large_ids(np.asarray(data), bound, name, limit)
+    return ids
+
+
+def ids_of(tensor: SparseTensor, bound: int, name: str, limit: str) -> Array:
+    """Like `as_ids`, for the values of a tensor. Its padding may hold anything."""
+    ids = as_indices(tensor.values, f"{name}.values")
+    if not is_concrete(tensor.values, tensor.indices):
+        return _shown_to_checkify(ids, tensor.entry_mask(), bound)
+    host = np.asarray(tensor.values)
+    if host.size and host.max() >= bound:
+        entries = host[all_in_range(np.asarray(tensor.indices), tensor.shape)]
+        _refuse_large_ids(entries, bound, name, limit)
+    return ids
+
+
+def aligned_values(values: Any, name: str, tensor: SparseTensor, tensor_name: str) -> Array:
+    """A value for each slot of `tensor`, from an array or from a tensor with the same slots."""
+    is_sparse = isinstance(values, SparseTensor)
+    array = values.values if is_sparse else as_dense(values, name)
+    if array.shape != (tensor.capacity,) or (is_sparse and not _have_same_slots(tensor, values)):
+        raise ValueError(
+            f"`{name}` must have the same slots as `{tensor_name}`, in the same order: capacity "
+            f"{tensor.capacity} and shape {tensor.shape}. Make it with {tensor_name}.with_values."
+        )
+    return array
+
+
+def _have_same_slots(a: SparseTensor, b: SparseTensor) -> bool:
+    if a.shape != b.shape or a.indices is b.indices or not is_concrete(a.indices, b.indices):
+        return a.shape == b.shape
+    ours, theirs = np.asarray(a.indices), np.asarray(b.indices)
+    return bool((ours == theirs)[all_in_range(ours, a.shape)].all())
+
+
+def _refuse_large_ids(ids: np.ndarray, bound: int, name: str, limit: str) -> None:
+    if ids.size and (largest := int(ids.max())) >= bound:
+        raise IndexError(
+            f"`{name}` holds {largest}, but {limit} is {bound}, so ids must be less than that. "
+            "Write padding as -1, or hash the ids into range."
+        )
+
+
+def _shown_to_checkify(ids: Array, counted: Any, bound: int) -> Array:
+    """Looks the largest id up in a table of width zero, which compiles to nothing."""
+    if not 0 < bound <= np.iinfo(ids.dtype).max:
+        return ids
+
+    def zero(largest: Array) -> Array:
+        numbers = lax.GatherDimensionNumbers((0,), (0,), (0,))
+        table = jnp.zeros((bound, 0), ids.dtype)
+        nothing = lax.gather(table, largest[None], numbers, (1, 0), mode="promise_in_bounds")
+        return nothing.sum(dtype=ids.dtype)
+
+    largest = jnp.where(counted, ids, 0).max(initial=0)
+    if explicit_mesh(ids):  # Under `vmap` the largest ids may be sharded, which `gather` refuses.
+        return ids + jax.sharding.auto_axes(zero, out_sharding=jax.typeof(largest).sharding)(
+            largest
+        )
+    return ids + zero(largest)

@@ -1,0 +1,95 @@
+"""Arrays on an explicit mesh: reading their shardings, and running a kernel on each device."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, NamedSharding, P, lax
+
+from jsparse._core.indexing import PADDING
+
+# The mesh axes over which one dimension of an array is split.
+Axes = tuple[Any, ...]
+
+
+def _sharding_of(x: Any) -> Any:
+    return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding
+
+
+def explicit_mesh(*operands: Any) -> Any:
+    """The mesh of these pytrees of arrays or types, if it has explicit axes; otherwise None."""
+    meshes = (_sharding_of(x).mesh for x in jax.tree.leaves(operands))
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def axes_of(x: Any) -> list[Axes]:
+    """How each dimension of an array or a type is split."""
+    spec = _sharding_of(x).spec
+    return [() if names is None else tuple(jax.tree.leaves(names)) for names in spec]
+
+
+def spec_of(*dimensions: Axes) -> P:
+    return P(*(names or None for names in dimensions))
+
+
+def count_shards(mesh: Any, axes: Axes) -> int:
+    return math.prod(mesh.shape[name] for name in axes)
+
+
+def result_type(shape: tuple[int, ...], dtype: Any, mesh: Any, *dimensions: Axes) -> Any:
+    sharding = mesh and NamedSharding(mesh, spec_of(*dimensions))
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def split_as(x: Array, *dimensions: Axes) -> Array:
+    """Splits the first dimensions of `x` like this, and no other. Off a mesh, does nothing."""
+    mesh = explicit_mesh(x)
+    if mesh is None or axes_of(x) == [*dimensions, *[()] * (x.ndim - len(dimensions))]:
+        return x
+    return jax.reshard(x, NamedSharding(mesh, spec_of(*dimensions)))
+
+
+def split_like(x: Array, model: Array) -> Array:
+    """Splits the rows of `x` as those of `model`, if their number allows it."""
+    mesh, axes = explicit_mesh(x), axes_of(model)[0]
+    return split_as(x, () if not mesh or len(x) % count_shards(mesh, axes) else axes)
+
+
+def gathered_for(table: Array, slots: Array) -> Array:
+    """`slots`, no longer split over the axes that split the table."""
+    taken = sum(axes_of(table), ())
+    return split_as(slots, tuple(name for name in axes_of(slots)[0] if name not in taken))
+
+
+def whole(tree: Any) -> Any:
+    """The same arrays, whole on every device."""
+    return jax.tree.map(split_as, tree)
+
+
+def on_each_device(
+    function: Callable[..., Any], specs: Any, result_specs: Any, *operands: Any
+) -> Any:
+    """Calls `function` on each device's share of the operands. `specs` is a prefix of those."""
+    mesh = explicit_mesh(operands)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            function,
+            in_specs=specs,
+            out_specs=result_specs,
+            axis_names=set(mesh.explicit_axes),
+            check_vma=False,
+        )(*jax.reshard(operands, jax.tree.broadcast(shardings, operands)))
+
+
+def own_rows(ids: Array, axes: Axes, length: int) -> Array:
+    """Ids as rows of this device's shard of `length` rows. Those of other shards become padding."""
+    if not axes:
+        return ids
+    shard = lax.axis_index(axes).astype(ids.dtype)
+    if not 0 < length <= np.iinfo(ids.dtype).max:
+        return jnp.where(shard == 0, ids, PADDING)
+    return jnp.where(ids // length == shard, ids % length, PADDING)

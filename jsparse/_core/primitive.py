@@ -1,0 +1,229 @@
+"""A JAX primitive over pytrees. This is the kernels' only use of JAX's interpreters."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jsparse._core.mesh import axes_of, explicit_mesh, on_each_device, split_as
+from jsparse.kernels.shared import backends
+
+# Takes the platform's name, then the kernel's own operands and parameters.
+Version = Callable[..., Any]
+
+
+class Kernel:
+    """An operation with an XLA version, which defines it, and native versions.
+
+    Operands are pytrees of arrays and parameters are hashable. Unless rules are given, it has no
+    derivative, `vmap` runs it in a loop, and on a mesh every device runs it on the whole operands.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        result_types: Callable[..., Any],
+        xla: Version,
+        native: Version | None = None,
+        pallas: Version | None = None,
+        platforms: Sequence[str] = tuple(backends.NATIVE_PLATFORMS),
+        calls_host: bool = False,
+    ) -> None:
+        """`result_types` maps the operands' types and the parameters to `ShapeDtypeStruct`s."""
+        self.primitive = Primitive(f"jsparse_{name}")
+        self.primitive.multiple_results = True
+        self._result_types, self._xla, self._native = result_types, xla, native
+        self._pallas, self._platforms = pallas, platforms
+        self._on_mesh: Callable[..., Any] = _on_whole_operands
+        self.primitive.def_impl(self._run_eagerly)
+        self.primitive.def_abstract_eval(self._abstract_eval)
+        for platform in (None, "tpu", *backends.NATIVE_PLATFORMS):
+            lower = functools.partial(self._lower, platform or "other")
+            # On a TPU each callback needs a channel of its own, so none may be reused.
+            mlir.register_lowering(self.primitive, lower, platform, cacheable=not calls_host)
+        self.define_batching(self._batch_in_a_loop)
+
+    def __call__(self, *operands: Any, **params: Any) -> Any:
+        leaves, tree = jax.tree.flatten(operands)
+        leaves = vary_alike(leaves)
+        implementation = backends.requested_implementation()
+        results = self.primitive.bind(*leaves, tree=tree, implementation=implementation, **params)
+        types = self._result_types(*jax.tree.unflatten(tree, map(jax.typeof, leaves)), **params)
+        return jax.tree.unflatten(jax.tree.structure(types), results)
+
+    def define_batching(self, rule: Callable[..., Any]) -> None:
+        """`rule(size, operands, batched, **params)` returns results with a leading batch axis.
+
+        `batched` has a boolean for each operand array, true if it has a leading batch axis.
+        """
+
+        def batch(axis: Any, leaves: Any, dims: Any, **params: Any) -> Any:
+            if all(dim is None for dim in dims):
+                results = self.primitive.bind(*leaves, **params)
+                return results, [None] * len(results)
+            tree = params.pop("tree")
+            moved = [
+                x if dim is None else jax.numpy.moveaxis(x, dim, 0)
+                for x, dim in zip(leaves, dims, strict=True)
+            ]
+            batched = tree.unflatten([dim is not None for dim in dims])
+            with backends.use_implementation(params.pop("implementation")):
+                results = jax.tree.leaves(rule(axis.size, tree.unflatten(moved), batched, **params))
+            return results, [0] * len(results)
+
+        batching.fancy_primitive_batchers[self.primitive] = batch
+
+    def define_sharding(self, rule: Callable[..., Any]) -> None:
+        """`rule(run, *operands, **params)` spreads the work over an explicit mesh.
+
+        Inside `on_each_device` it calls `run` like the kernel. The rule is applied when lowering,
+        so that transformations see one operation on whole arrays.
+        """
+        self._on_mesh = rule
+
+    def define_bilinear(self, transpose: Callable[..., Array]) -> None:
+        """Declares the one result linear in each of the first two operands, which are arrays.
+
+        The first may be None. `transpose(which, cotangent, *operands, **params)` returns the
+        cotangent of operand `which`, and gets that operand's type in place of its value.
+        """
+
+        def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+            terms = [
+                self.primitive.bind(*primals[:i], tangent, *primals[i + 1 :], **params)[0]
+                for i, tangent in enumerate(tangents)
+                if type(tangent) is not ad.Zero
+            ]
+            return self.primitive.bind(*primals, **params), [functools.reduce(lax.add, terms)]
+
+        def transposed(cotangents: Any, *leaves: Any, tree: Any, **params: Any) -> Any:
+            results: list[Any] = [None] * len(leaves)
+            if type(cotangents[0]) is ad.Zero:
+                return results
+            (leaf,) = (i for i, x in enumerate(leaves) if ad.is_undefined_primal(x))
+            operands = tree.unflatten([*leaves[:leaf], leaves[leaf].aval, *leaves[leaf + 1 :]])
+            which = leaf + (operands[0] is None)
+            with backends.use_implementation(params.pop("implementation")):
+                result = transpose(which, cotangents[0], *operands, **params)
+            results[leaf] = split_as(result, *axes_of(leaves[leaf].aval))
+            return results
+
+        ad.primitive_jvps[self.primitive] = jvp
+        ad.primitive_transposes[self.primitive] = transposed
+
+    def define_derivative_as(self, equivalent: Callable[..., Any]) -> None:
+        """Differentiates `equivalent(*operands, **params)`, which is plain JAX, instead."""
+
+        def jvp(primals: Any, tangents: Any, *, tree: Any, **params: Any) -> Any:
+            def flat(*leaves: Any) -> list[Array]:
+                return self._spread(equivalent, tree.unflatten(leaves), params)
+
+            with backends.use_implementation(params.pop("implementation")):
+                return jax.jvp(flat, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+        ad.primitive_jvps[self.primitive] = jvp
+
+    def _spread(self, run: Callable[..., Any], operands: Any, params: Any) -> list[Array]:
+        if explicit_mesh(operands):
+            run = functools.partial(self._on_mesh, run)
+        return jax.tree.leaves(run(*operands, **params))
+
+    def _batch_in_a_loop(self, size: int, operands: Any, batched: Any, **params: Any) -> Any:
+        def one(i: Array) -> Any:
+            picked = jax.tree.map(lambda x, mapped: x[i] if mapped else x, operands, batched)
+            return self(*picked, **params)
+
+        if size == 0:
+            one_type = jax.tree.map(
+                lambda x, mapped: jax.ShapeDtypeStruct(x.shape[mapped:], x.dtype), operands, batched
+            )
+            types = jax.eval_shape(functools.partial(self, **params), *one_type)
+            return jax.tree.map(lambda x: jax.numpy.zeros((0, *x.shape), x.dtype), types)
+        return lax.map(one, jax.numpy.arange(size, dtype="int32"))
+
+    def _run_eagerly(self, *leaves: Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return _bind_under_jit(self.primitive, tuple(params.items()), *leaves)
+
+    def _abstract_eval(self, *avals: Any, tree: Any, implementation: Any, **params: Any) -> Any:
+        types = jax.tree.leaves(self._result_types(*tree.unflatten(avals), **params))
+        sharding = max((x.sharding for x in avals), key=lambda x: len(x.mesh.axis_names))
+        return [
+            avals[0].update(
+                shape=x.shape,
+                dtype=x.dtype,
+                weak_type=False,
+                sharding=x.sharding or sharding.update(spec=jax.P(*[None] * x.ndim)),
+            )
+            for x in types
+        ]
+
+    def _choose(self, platform: str, implementation: str | None, avals: Any) -> Version:
+        if implementation == "pallas" or not self._native:
+            return self._pallas or self._xla
+        is_native = backends.uses_native(platform, implementation) and platform in self._platforms
+        if implementation != "xla" and any(map(_is_partitioned_automatically, avals)):
+            _warn_of_automatic_axes()
+            is_native &= implementation == "native"
+        return self._native if is_native else self._xla
+
+    def _lower(
+        self, platform: str, ctx: Any, *values: Any, tree: Any, implementation: Any, **params: Any
+    ) -> Any:
+        version = functools.partial(self._choose(platform, implementation, ctx.avals_in), platform)
+
+        def flat(*leaves: Array) -> list[Array]:
+            with backends.use_implementation(implementation):
+                return self._spread(version, tree.unflatten(leaves), params)
+
+        # Inside `shard_map`, each device just runs the version on what it has.
+        local = jax.sharding.ManualAxisType()
+        avals = [aval.update(manual_axis_type=local) for aval in ctx.avals_in]
+        return mlir.lower_fun(flat, multiple_results=True)(ctx.replace(avals_in=avals), *values)
+
+
+def _on_whole_operands(run: Callable[..., Any], *operands: Any, **params: Any) -> Any:
+    return on_each_device(functools.partial(run, **params), jax.P(), jax.P(), *operands)
+
+
+def _is_partitioned_automatically(aval: Any) -> bool:
+    mesh = aval.sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes) > 1
+
+
+@functools.cache
+def _warn_of_automatic_axes() -> None:
+    warnings.warn(
+        "This mesh has automatic axes, so jsparse cannot see how its arrays are sharded. Results "
+        "are right, but XLA cannot split the native kernels, and may gather a table onto every "
+        "device. Make the mesh with axis_types=jax.sharding.AxisType.Explicit for each axis.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _bind_under_jit(primitive: Primitive, params: Any, *leaves: Array) -> Any:
+    return primitive.bind(*leaves, **dict(params))
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which `x` differs between devices."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_alike(arrays: Sequence[Any]) -> list[Any]:
+    """In `shard_map` operands must vary alike. The cast transposes to the sum that is needed."""
+    axes = frozenset().union(*map(varying_axes, arrays))
+    missing = [tuple(sorted(axes - varying_axes(x))) for x in arrays]
+    return [
+        lax.pcast(x, names, to="varying") if names else x
+        for x, names in zip(arrays, missing, strict=True)
+    ]

@@ -1,0 +1,316 @@
+"""`IndexedSlices`: some rows of an array, which is what a table's gradient is."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import define_prng_impl
+from jax.tree_util import GetAttrKey
+
+from jsparse._core.indexing import (
+    PADDING,
+    accumulator_dtype,
+    along_rows,
+    as_array,
+    as_indices,
+    in_range,
+    is_concrete,
+    read_rows,
+    take_rows,
+)
+from jsparse._core.tensor import as_shape
+
+
+class RowTerms(NamedTuple):
+    """The sum, over slots k, of `weights[k] * values[sources[k]]` placed at row `ids[k]`.
+
+    A pooled lookup's gradient has one row of `values` for each bag, not for each id.
+    """
+
+    ids: Array
+    values: Array
+    sources: Array | None = None  # None: slot k reads row k. In range wherever the id is.
+    weights: Array | None = None  # None: all ones. Of the values' accumulator dtype.
+
+    def expanded(self) -> Array:
+        """One row of values for each slot."""
+        rows = self.values if self.sources is None else take_rows(self.values, self.sources)
+        if self.weights is None:
+            return rows
+        return (rows.astype(self.weights.dtype) * along_rows(self.weights, rows)).astype(rows.dtype)
+
+    def rows_at(self, slots: Array, dtype: Any) -> Array:
+        """The terms of these slots, computed in `dtype`. Those of padding hold anything."""
+        sources = slots if self.sources is None else read_rows(self.sources, slots)
+        rows = read_rows(self.values, sources).astype(dtype)
+        if self.weights is None:
+            return rows
+        return rows * along_rows(read_rows(self.weights, slots), rows)
+
+
+def concatenate_terms(parts: Sequence[RowTerms]) -> RowTerms:
+    """The sum of several `RowTerms`."""
+    if len(parts) == 1:
+        return parts[0]
+    ids = jnp.concatenate([part.ids.astype(_widest([p.ids for p in parts])) for part in parts])
+    dtype = _widest([part.values for part in parts])
+    values = jnp.concatenate([part.values.astype(dtype) for part in parts])
+    sources = weights = None
+    if any(part.sources is not None for part in parts):
+        first_rows = np.cumsum([0] + [len(part.values) for part in parts]).tolist()
+        own = [jnp.arange(len(p.ids)) if p.sources is None else p.sources for p in parts]
+        sources = jnp.concatenate(
+            [x.astype(ids.dtype) + first for x, first in zip(own, first_rows, strict=False)]
+        )
+    if any(part.weights is not None for part in parts):
+        own = [jnp.ones(len(p.ids)) if p.weights is None else p.weights for p in parts]
+        weights = jnp.concatenate([x.astype(accumulator_dtype(dtype)) for x in own])
+    return RowTerms(ids, values, sources, weights)
+
+
+def _widest(arrays: list[Array]) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class IndexedSlices:
+    """An array that is zero but for some rows: `dense[indices[k]] += values[k]`.
+
+    Ids may repeat, and then add. An id out of range, by convention -1, is padding. Slices can be
+    added to each other or to a dense array, negated, and multiplied or divided by a scalar.
+
+    As a pytree it hides its ids in an opaque dtype, so arithmetic through `jax.tree.map` or optax
+    raises an error that mentions `key<IndexedSlices ids>`, rather than changing the ids. Map with
+    `is_leaf=lambda x: isinstance(x, jsparse.IndexedSlices)`, or use `jsparse.train`.
+
+    Args:
+        values: `[capacity, *dense_shape[1:]]`.
+        indices: `[capacity]` ids of rows.
+        dense_shape: The shape of the whole array, which is static.
+
+    Examples:
+        >>> g = jsparse.IndexedSlices([1.0, 2.0], [1, 1], (3,))
+        >>> print(jsparse.to_dense(g + 10 * g))
+        [ 0. 33.  0.]
+    """
+
+    dense_shape: tuple[int, ...]
+    # The sealed ids, values, sources, weights and unit. Scaling every float leaf would scale
+    # values and weights both; it scales the unit as well, which the weights are divided by.
+    _leaves: tuple[Any, ...]
+
+    __array_ufunc__ = None
+
+    def __init__(self, values: Any, indices: Any, dense_shape: Sequence[int]) -> None:
+        shape = as_shape(dense_shape)
+        ids, values = as_indices(indices, "indices"), as_array(values, "values")
+        if not shape or ids.ndim != 1 or values.shape != (*ids.shape, *shape[1:]):
+            raise ValueError(
+                f"`values` has shape {values.shape} and `indices` has shape {ids.shape}, but "
+                f"dense_shape {shape} needs [capacity, *dense_shape[1:]] and [capacity]."
+            )
+        on_host = not isinstance(indices, Array) and is_concrete(indices)
+        if on_host and len(ids) and (largest := np.max(indices)) >= shape[0]:
+            raise ValueError(
+                f"`indices` holds {largest}, but dense_shape {shape} has only {shape[0]} rows. "
+                "Enlarge dense_shape, or write padding as -1."
+            )
+        vars(self).update(dense_shape=shape, _leaves=(_seal(ids), values, None, None, None))
+
+    @classmethod
+    def _from_terms(cls, terms: RowTerms, dense_shape: tuple[int, ...]) -> Self:
+        unit = None if terms.weights is None else jnp.ones((), terms.weights.dtype)
+        return cls.tree_unflatten(dense_shape, (_seal(terms.ids), *terms[1:], unit))
+
+    @property
+    def _terms(self) -> RowTerms:
+        sealed, values, sources, weights, unit = self._leaves
+        if weights is not None:
+            unit = unit[..., None]  # After `vmap` every leaf has leading axes.
+            weights = (weights / jnp.where(unit == 0, 1, unit)).astype(
+                accumulator_dtype(values.dtype)
+            )
+        return RowTerms(_unseal(sealed), values, sources, weights)
+
+    @property
+    def indices(self) -> Array:
+        """`[capacity]` ids of rows."""
+        return _unseal(self._leaves[0])
+
+    @property
+    def values(self) -> Array:
+        """`[capacity, *dense_shape[1:]]`. A pooled lookup's gradient computes these on demand."""
+        terms = self._terms
+        if terms.sources is None and terms.weights is None:
+            return terms.values
+        expand: Any = functools.partial(_expand, num_rows=self.dense_shape[0])
+        for _ in terms.ids.shape[:-1]:
+            expand = jax.vmap(expand)
+        return expand(terms)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The same as `dense_shape`."""
+        return self.dense_shape
+
+    @property
+    def ndim(self) -> int:
+        """The rank of the whole array."""
+        return len(self.dense_shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the values."""
+        return self._leaves[1].dtype
+
+    @property
+    def capacity(self) -> int:
+        """The number of slots, padding included."""
+        return self._leaves[0].shape[-1]
+
+    def _map_values(self, linear: Any) -> Self:
+        sealed, values, *rest = self._leaves
+        return self.tree_unflatten(self.dense_shape, (sealed, linear(values), *rest))
+
+    def __neg__(self) -> Self:
+        return self._map_values(jnp.negative)
+
+    def __mul__(self, scalar: Any) -> Self:
+        return self._map_values(lambda values: values * _require_scalar(scalar))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scalar: Any) -> Self:
+        return self._map_values(lambda values: values / _require_scalar(scalar))
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, int) and other == 0:  # Where `sum` starts.
+            return self
+        if getattr(other, "shape", None) != self.dense_shape:
+            raise ValueError(
+                f"Cannot add {type(other).__name__} of shape {getattr(other, 'shape', ())} to "
+                f"IndexedSlices of shape {self.dense_shape}: the shapes must be equal."
+            )
+        if isinstance(other, IndexedSlices):
+            return self._from_terms(concatenate_terms([self._terms, other._terms]), self.shape)
+        dtype = jnp.result_type(other, self.dtype)
+        total = jnp.asarray(other, accumulator_dtype(dtype)).at[self.indices]
+        values = self.values.astype(accumulator_dtype(dtype))
+        return total.add(values, mode="drop", wrap_negative_indices=False).astype(dtype)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"IndexedSlices are immutable, so `{name}` cannot be set.")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "IndexedSlices are never made dense in silence. Call jsparse.to_dense(slices)."
+        )
+
+    def __repr__(self) -> str:
+        sealed, values = self._leaves[:2]
+        if not (getattr(sealed, "ndim", 0) and hasattr(values, "dtype")):
+            return f"IndexedSlices({self._leaves!r}, {self.dense_shape})"
+        text = f"{self.dtype}{list(self.dense_shape)}, capacity={self.capacity}"
+        if isinstance(sealed, Array) and is_concrete(ids := self.indices):
+            text += f", indices={np.array2string(np.asarray(ids), threshold=12, separator=', ')}"
+        return f"IndexedSlices({text})"
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+        return self._leaves, self.dense_shape
+
+    def tree_flatten_with_keys(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+        return tuple(zip(_KEYS, self._leaves, strict=True)), self.dense_shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[int, ...], children: Sequence[Any]) -> Self:
+        sealed, *rest = children
+        if _is_restored_key(sealed):
+            sealed = _as_sealed(jax.random.key_data(sealed))
+        slices = object.__new__(cls)
+        vars(slices).update(dense_shape=shape, _leaves=(sealed, *rest))
+        return slices
+
+
+_KEYS = tuple(map(GetAttrKey, ("indices", "values", "sources", "weights", "unit")))
+
+
+def is_slices(x: Any) -> bool:
+    """For `is_leaf`."""
+    return isinstance(x, IndexedSlices)
+
+
+def _require_scalar(scalar: Any) -> Any:
+    if is_slices(scalar) or jnp.ndim(scalar) != 0:
+        raise TypeError(
+            "IndexedSlices can only be multiplied or divided by a scalar. For anything else, "
+            "sum the duplicate ids with jsparse.coalesce and work on `.values`."
+        )
+    return scalar
+
+
+@functools.partial(jax.jit, static_argnames="num_rows")
+def _expand(terms: RowTerms, num_rows: int) -> Array:
+    rows = terms.expanded()
+    return jnp.where(along_rows(in_range(terms.ids, num_rows), rows), rows, jnp.zeros_like(rows))
+
+
+def _refuse(*args: Any) -> NoReturn:
+    raise TypeError("These are the ids of IndexedSlices, not a random key.")
+
+
+# Key dtypes are the only opaque ones that JAX offers. These hold an int32 or an int64 twice, which
+# gives them the size of one of JAX's own keys. They bear its name too, because Orbax stores the
+# name and can restore no other. Error messages show the tag.
+_SEALS = {
+    words: define_prng_impl(
+        key_shape=(words,),
+        seed=_refuse,
+        split=_refuse,
+        random_bits=_refuse,
+        fold_in=_refuse,
+        name=name,
+        tag=tag,
+    )
+    for words, name, tag in [
+        (2, "threefry2x32", "IndexedSlices ids"),
+        (4, "rbg", "IndexedSlices ids, 64-bit"),
+    ]
+}
+
+
+def _as_sealed(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl=_SEALS[words.shape[-1]])
+
+
+def _is_restored_key(leaf: Any) -> bool:
+    is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return is_key and "IndexedSlices" not in leaf.dtype.name
+
+
+@jax.jit
+def _seal(ids: Array) -> Array:
+    # Offset, so that a tree of zeros is all padding.
+    words = lax.bitcast_convert_type(ids - PADDING, np.uint32)
+    words = words[..., None] if words.ndim == ids.ndim else words
+    return _as_sealed(jnp.concatenate([words, words], axis=-1))
+
+
+@jax.jit
+def _unseal(sealed: Array) -> Array:
+    words = jax.random.key_data(sealed)
+    if words.shape[-1] == 2:
+        return lax.bitcast_convert_type(words[..., 0], np.int32) + PADDING
+    return lax.bitcast_convert_type(words[..., :2], np.int64) + PADDING

@@ -1,0 +1,414 @@
+"""`SparseTensor`: coordinates and values, with a static shape and capacity."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import GetAttrKey
+
+from jsparse._core.indexing import PADDING, all_in_range, as_array, as_indices, is_concrete
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class SparseTensor:
+    """A sparse array of any rank, as a pytree.
+
+    Each *slot* holds a coordinate and a value. Slots may come in any order, and those with equal
+    coordinates add. A slot with a coordinate out of range, by convention -1, is *padding*: it is
+    ignored whatever its value. Tensors of one shape and *capacity* (number of slots) share one
+    compilation.
+
+    Args:
+        indices: `[capacity, rank]` integers. In lists and NumPy arrays a too-large coordinate
+            is an error; in a JAX array it is padding.
+        values: `[capacity]` values. A tensor of strings stays on the host, outside `jit`.
+        dense_shape: The shape, which is static.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[0, 1], [1, 0], [-1, -1]], [3.0, 4.0, 0.0], (2, 2))
+        >>> a.capacity, int(a.count_entries())
+        (3, 2)
+        >>> print(a @ jnp.array([1.0, 10.0]))
+        [30.  4.]
+    """
+
+    indices: Array
+    values: Array
+    dense_shape: tuple[int, ...]
+    # The compressed rows and columns that `prepare` adds.
+    _layouts: Any
+
+    # Makes NumPy leave `array @ tensor` and its like to this class.
+    __array_ufunc__ = None
+    # Python would otherwise iterate by indexing, at the cost of all entries for each row.
+    __iter__ = None
+
+    def __init__(self, indices: Any, values: Any, dense_shape: Sequence[int]) -> None:
+        shape = as_shape(dense_shape)
+        values = _as_values(values)
+        on_host = not isinstance(indices, Array) and is_concrete(indices)
+        if on_host:
+            indices = np.asarray(indices)
+            if indices.size == 0 and indices.dtype.kind == "f":  # From empty lists.
+                indices = np.zeros((len(indices), len(shape)), np.int32)
+        # A pattern from the host stays concrete under `jit`, where a factorisation can read it.
+        with jax.ensure_compile_time_eval() if on_host else contextlib.nullcontext():
+            checked = as_indices(indices, "indices")
+        if checked.ndim != 2 or checked.shape[1] != len(shape):
+            raise ValueError(
+                f"`indices` has shape {checked.shape}, but dense_shape {shape} needs "
+                f"[capacity, {len(shape)}]: one row of coordinates for each value."
+            )
+        _check_values(values, len(checked))
+        if on_host:
+            _check_coordinates(indices, shape)
+        self._assign(checked, values, shape, None)
+
+    def _assign(self, indices: Any, values: Any, shape: tuple[int, ...], layouts: Any) -> None:
+        vars(self).update(indices=indices, values=values, dense_shape=shape, _layouts=layouts)
+
+    @classmethod
+    def _unchecked(
+        cls, indices: Any, values: Any, dense_shape: tuple[int, ...], layouts: Any = None
+    ) -> Self:
+        """For parts that are known to fit together. Neither converts nor copies them."""
+        tensor = object.__new__(cls)
+        tensor._assign(indices, values, dense_shape, layouts)
+        return tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The same as `dense_shape`."""
+        return self.dense_shape
+
+    @property
+    def ndim(self) -> int:
+        """The rank."""
+        return len(self.dense_shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the values."""
+        return self.values.dtype
+
+    @property
+    def capacity(self) -> int:
+        """The number of slots, padding included."""
+        return self.indices.shape[-2]
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether this matrix holds the layouts that `jsparse.prepare` adds."""
+        return self._layouts is not None
+
+    def entry_mask(self) -> Array:
+        """`[capacity]` booleans: true for an entry, false for padding."""
+        return all_in_range(self.indices, self.dense_shape)
+
+    def count_entries(self) -> Array:
+        """The number of slots that are not padding."""
+        return self.entry_mask().sum(dtype=np.int32)
+
+    def with_values(self, new_values: Any) -> Self:
+        """The same slots with other values. A prepared matrix stays prepared."""
+        new_values = _as_values(new_values)
+        _check_values(new_values, self.capacity)
+        return self._unchecked(self.indices, new_values, self.dense_shape, self._layouts)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> Self:
+        """Converts a SciPy sparse array or matrix of any format.
+
+        Examples:
+            >>> import scipy.sparse
+            >>> jsparse.SparseTensor.from_scipy(scipy.sparse.eye(3)).to_scipy().nnz
+            3
+        """
+        if not hasattr(matrix, "tocoo"):
+            raise TypeError(
+                f"`matrix` must be a SciPy sparse array, but is a {type(matrix).__name__}. "
+                "For a dense array use jsparse.from_dense."
+            )
+        coo = matrix.tocoo()
+        return cls(np.stack(coo.coords, axis=1), coo.data, coo.shape)
+
+    @classmethod
+    def from_bcoo(cls, matrix: "BCOO") -> Self:
+        """Converts a `BCOO` array. Its batch and dense dimensions become sparse ones.
+
+        Examples:
+            >>> from jax.experimental.sparse import BCOO
+            >>> a = jsparse.SparseTensor.from_bcoo(BCOO.fromdense(jnp.array([0.0, 2.0])))
+            >>> print(a.to_bcoo().todense())
+            [0. 2.]
+        """
+        flat = matrix.update_layout(n_batch=0, n_dense=0, on_inefficient=None)  # type: ignore[arg-type]
+        # BCOO counts negative coordinates from the end.
+        indices = as_indices(flat.indices, "matrix.indices")
+        ends = as_indices(np.array([flat.shape]), "matrix.shape").astype(indices.dtype)
+        return cls(jnp.where(indices < 0, indices + ends, indices), flat.data, flat.shape)
+
+    @classmethod
+    def from_lists(
+        cls,
+        rows: Sequence[Sequence[Any]],
+        *,
+        capacity: int | None = None,
+        max_length: int | None = None,
+        dtype: Any = None,
+    ) -> Self:
+        """Makes a `[len(rows), max_length]` tensor of ragged lists, such as bags of ids.
+
+        Args:
+            rows: The values of each row.
+            capacity: The number of slots. By default, the number of values.
+            max_length: The second dimension. By default `capacity` if that is given, so that
+                batches share one compilation, and otherwise the longest row's length.
+            dtype: The dtype of the values. By default it is inferred, and int32 if there are none.
+
+        Examples:
+            >>> bags = jsparse.SparseTensor.from_lists([[7, 2], [], [5]], capacity=4)
+            >>> bags.indices.tolist(), bags.values.tolist(), bags.shape
+            ([[0, 0], [0, 1], [2, 0], [-1, -1]], [7, 2, 5, 0], (3, 4))
+        """
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        items = list(itertools.chain.from_iterable(rows))
+        values = _host_array(items, dtype if items or dtype is not None else np.int32)
+        longest = int(lengths.max(initial=0))
+        if max_length is None:
+            max_length = longest if capacity is None else capacity
+        capacity = len(items) if capacity is None else capacity
+        if capacity < len(items):
+            raise ValueError(
+                f"`rows` holds {len(items)} values, but capacity is {capacity}. "
+                f"Pass capacity={len(items)} or more."
+            )
+        if max_length < longest:
+            raise ValueError(
+                f"`rows` has a row of {longest} values, but max_length is {max_length}. "
+                f"Pass max_length={longest} or more."
+            )
+        indices = np.full((capacity, 2), PADDING)
+        indices[: len(items), 0] = np.repeat(np.arange(len(rows)), lengths)
+        indices[: len(items), 1] = np.arange(len(items)) - np.repeat(
+            lengths.cumsum() - lengths, lengths
+        )
+        blank = values[0][:0] if values.dtype.kind == "O" and items else 0
+        padding = np.full((capacity - len(items), *values.shape[1:]), blank, values.dtype)
+        return cls(indices, np.concatenate([values, padding]), (len(rows), max_length))
+
+    @classmethod
+    def from_padded(cls, ids: Any) -> Self:
+        """Makes a tensor of ids from a `[batch, length]` array that is padded with -1.
+
+        Every position keeps its slot, so the capacity is `ids.size` and weights of the same shape
+        line up as `tensor.with_values(weights.ravel())`. More leading axes are allowed.
+
+        Examples:
+            >>> bags = jsparse.SparseTensor.from_padded(jnp.array([[4, 9], [3, -1]]))
+            >>> bags.indices.tolist()
+            [[0, 0], [0, 1], [1, 0], [-1, -1]]
+        """
+        ids = as_indices(ids, "ids")
+        if ids.ndim < 2:
+            raise ValueError(
+                f"`ids` has shape {ids.shape}, but must be [batch, length]. "
+                "For one id an example, pass ids[:, None]."
+            )
+        indices, values = _slots_of_padded(ids)
+        return cls._unchecked(indices, values, ids.shape)
+
+    def to_scipy(self) -> Any:
+        """The entries as a `scipy.sparse.coo_array`. Not under `jit`."""
+        import scipy.sparse
+
+        indices, values = np.asarray(self.indices), np.asarray(self.values)
+        if values.dtype in (jnp.bfloat16, np.float16):  # SciPy has neither.
+            values = values.astype(np.float32)
+        kept = all_in_range(indices, self.dense_shape)
+        return scipy.sparse.coo_array((values[kept], tuple(indices[kept].T)), self.dense_shape)
+
+    def to_bcoo(self) -> "BCOO":
+        """The same slots as a `jax.experimental.sparse.BCOO` array."""
+        from jax.experimental.sparse import BCOO
+
+        kept = self.entry_mask()
+        ends = as_indices(np.array([self.dense_shape]), "dense_shape").astype(self.indices.dtype)
+        indices = jnp.where(kept[:, None], self.indices, ends)
+        values = jnp.where(kept, self.values, jnp.zeros_like(self.values))
+        return BCOO((values, indices), shape=self.dense_shape)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"A SparseTensor is immutable, so `{name}` cannot be set.")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(_NEVER_DENSE)
+
+    def __jax_array__(self) -> Any:
+        # Raising here would break `array * tensor`: JAX's operators call this before they defer.
+        return _NotAnArray()
+
+    def __repr__(self) -> str:
+        if not (hasattr(self.values, "dtype") and getattr(self.indices, "ndim", None) == 2):
+            return f"SparseTensor({self.indices!r}, {self.values!r}, {self.dense_shape})"
+        parts = [f"{self.dtype}{list(self.dense_shape)}", f"capacity={self.capacity}"]
+        if self.is_prepared:
+            parts.append("prepared")
+        arrays = (self.indices, self.values)
+        if all(isinstance(x, Array | np.ndarray) for x in arrays) and is_concrete(*arrays):
+            indices, values = map(np.asarray, arrays)
+            parts.append(_describe_entries(indices, values, self.dense_shape))
+        return f"SparseTensor({', '.join(parts)})"
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+        if holds_strings(self.values):
+            refuse_strings()
+        return (self.indices, self.values, self._layouts), self.dense_shape
+
+    def tree_flatten_with_keys(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+        children, shape = self.tree_flatten()
+        return tuple(zip(_KEYS, children, strict=True)), shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[int, ...], children: Sequence[Any]) -> Self:
+        indices, values, layouts = children
+        return cls._unchecked(indices, values, shape, layouts)
+
+    if TYPE_CHECKING:  # `jsparse.ops.operators` attaches these.
+
+        @property
+        def T(self) -> Self: ...
+        def astype(self, dtype: Any) -> Self: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def __neg__(self) -> Self: ...
+        def __abs__(self) -> Self: ...
+        def __add__(self, other: Any) -> Any: ...
+        def __radd__(self, other: Any) -> Any: ...
+        def __sub__(self, other: Any) -> Any: ...
+        def __rsub__(self, other: Any) -> Any: ...
+        def __mul__(self, other: Any) -> Self: ...
+        def __rmul__(self, other: Any) -> Self: ...
+        def __truediv__(self, other: Any) -> Self: ...
+        def __matmul__(self, other: Any) -> Any: ...
+        def __rmatmul__(self, other: Any) -> Any: ...
+
+
+# Checkpoints store these names.
+_KEYS = (GetAttrKey("indices"), GetAttrKey("values"), GetAttrKey("layouts"))
+
+
+_NEVER_DENSE = "A SparseTensor is never made dense in silence. Call jsparse.to_dense(tensor)."
+
+
+class _NotAnArray:
+    """What `jax.numpy` gets for a tensor. Any use of it raises, and any message shows the fix."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise TypeError(_NEVER_DENSE)
+
+    def __repr__(self) -> str:
+        return f"<{_NEVER_DENSE}>"
+
+
+def refuse_strings() -> NoReturn:
+    raise TypeError(
+        "A SparseTensor of strings lives on the host, so JAX cannot trace or map it. "
+        "Hash the strings first, with jsparse.io.hash_bucket."
+    )
+
+
+def holds_strings(values: Any) -> bool:
+    """Whether these are the host-side values of a tensor of strings."""
+    return isinstance(values, np.ndarray) and values.dtype.kind == "O"
+
+
+def as_lengths(shape: Any, name: str) -> tuple[int, ...]:
+    """A static tuple of integers."""
+    try:
+        return tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(
+            f"`{name}` must be a sequence of integers that are known outside jit, but is "
+            f"{shape!r}. Pass a tuple of Python integers."
+        ) from None
+
+
+def as_shape(shape: Any, name: str = "dense_shape") -> tuple[int, ...]:
+    """A static tuple of lengths."""
+    lengths = as_lengths(shape, name)
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"`{name}` is {lengths}, but no length may be negative.")
+    return lengths
+
+
+def _host_array(items: Any, dtype: Any = None) -> np.ndarray:
+    """Strings become objects, since NumPy's own string dtypes lose trailing zero bytes."""
+    if isinstance(items, list | tuple) and items and isinstance(items[0], str | bytes):
+        return np.array(items, object)
+    array = np.asarray(items, dtype)
+    return array.astype(object) if array.dtype.kind in "SUT" else array
+
+
+def _as_values(values: Any) -> Any:
+    if isinstance(values, Array) or not is_concrete(values):
+        return as_array(values, "values")
+    host = _host_array(values)
+    if host.dtype.kind != "O":
+        return as_array(host, "values")
+    require_strings(host, "values")
+    return host
+
+
+def require_strings(objects: np.ndarray, name: str) -> None:
+    """Raises unless this array of objects holds only text and bytes."""
+    if strays := set(map(type, objects.flat)) - {str, bytes, np.str_, np.bytes_}:
+        raise TypeError(
+            f"`{name}` must hold only numbers or only strings, but holds "
+            f"{sorted(kind.__name__ for kind in strays)}. Integers must fit in 64 bits."
+        )
+
+
+def _check_values(values: Any, capacity: int) -> None:
+    if values.shape != (capacity,):
+        raise ValueError(
+            f"`values` has shape {values.shape}, but there are {capacity} slots, so it must have "
+            f"shape ({capacity},): one value for each row of `indices`."
+        )
+
+
+def _check_coordinates(indices: np.ndarray, shape: tuple[int, ...]) -> None:
+    for axis, length in enumerate(shape):
+        if len(indices) and (largest := int(indices[:, axis].max())) >= length:
+            raise ValueError(
+                f"`indices` holds {largest} on axis {axis}, but dense_shape {shape} allows less "
+                f"than {length}. Enlarge dense_shape, or write padding as -1."
+            )
+
+
+@jax.jit
+def _slots_of_padded(ids: Array) -> tuple[Array, Array]:
+    positions = jnp.stack(list(jnp.indices(ids.shape, ids.dtype)), axis=-1)
+    indices = jnp.where(ids[..., None] >= 0, positions, PADDING)
+    return indices.reshape(ids.size, ids.ndim), ids.reshape(ids.size)
+
+
+def _describe_entries(indices: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> str:
+    most = 6
+    slots = np.flatnonzero(all_in_range(indices, shape))
+    shown = [f"{tuple(indices[slot].tolist())}: {_describe(values[slot])}" for slot in slots[:most]]
+    if len(slots) > most:
+        shown.append(f"... {len(slots) - most} more")
+    return "{" + ", ".join(shown) + "}"
+
+
+def _describe(value: Any) -> str:
+    return repr(value) if isinstance(value, str | bytes) else str(value)

@@ -1,0 +1,1 @@
+"""Dense sums of a tensor's entries over some axes."""

@@ -1,0 +1,84 @@
+"""Dense sums of entries over some axes. The CPU kernel reads each slot just once."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range, flatten_coordinates
+from jsparse._core.primitive import Kernel
+from jsparse.kernels.group.kernel import MOST_NATIVE_COLUMNS, native_bounds
+from jsparse.kernels.products.kernel import sum_by_row
+from jsparse.kernels.products.spmm import THREAD_GAP
+from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
+
+_MOST_STRETCHES = 8
+_SHORTEST_STRETCH = 2**15
+
+
+def axis_sums(
+    keys: Array, values: Array, bounds: tuple[int, ...], kept: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """The flat sums over all axes but the `kept` ones, and which of the sums have any terms."""
+    return _kernel(keys, values, bounds=bounds, kept=kept)
+
+
+def _result_types(keys: Any, values: Any, *, bounds: tuple[int, ...], kept: Any) -> Any:
+    shape = (math.prod(bounds[axis] for axis in kept),)
+    return jax.ShapeDtypeStruct(shape, values.dtype), jax.ShapeDtypeStruct(shape, bool)
+
+
+def _by_rows(keys: Array, values: Array, *, bounds: tuple[int, ...], kept: Any) -> Any:
+    shape = tuple(bounds[axis] for axis in kept)
+    places = flatten_coordinates(keys[:, np.array(kept, int)], shape)
+    places, size = jnp.where(all_in_range(keys, bounds), places, PADDING), math.prod(shape)
+    has_terms = sum_by_row(jnp.ones(len(keys), np.float32), places, size) > 0
+    if size != 1:
+        return sum_by_row(values, places, size), has_terms
+    # XLA adds in a tree, which rounds less than one long chain.
+    terms = jnp.where(places == 0, values, 0).astype(accumulator_dtype(values.dtype))
+    return terms.sum(keepdims=True).astype(values.dtype), has_terms
+
+
+def _with_xla(platform: str, keys: Array, values: Array, **params: Any) -> Any:
+    return _by_rows(keys, values, **params)
+
+
+def _natively(
+    platform: str, keys: Array, values: Array, *, bounds: tuple[int, ...], kept: Any
+) -> Any:
+    sums, has_terms = _result_types(keys, values, bounds=bounds, kept=kept)
+    is_supported = values.dtype in NATIVE_FLOATS and len(bounds) <= MOST_NATIVE_COLUMNS
+    if not (is_supported and 1 < sums.size <= len(keys)):
+        return _by_rows(keys, values, bounds=bounds, kept=kept)
+    # The number of copies depends on shapes alone, so the sums' order does not depend on threads.
+    affordable = len(keys) // max(2 * sums.size, _SHORTEST_STRETCH)
+    stretches = 2 ** int(math.log2(max(1, min(_MOST_STRETCHES, affordable))))
+    wide = accumulator_dtype(values.dtype)
+    results = [
+        sums.update(dtype=wide),
+        has_terms,
+        jax.ShapeDtypeStruct((stretches, sums.size + THREAD_GAP), wide),
+    ]
+    strides = np.zeros(len(bounds), np.int64)
+    strides[list(kept)] = [math.prod(bounds[k] for k in kept if k > axis) for axis in kept]
+    limits = np.array(native_bounds(bounds, keys.dtype), np.int64)
+    sums, has_terms, _ = call_native(
+        platform, "axis_sums", results, keys, values, bounds=limits, strides=strides
+    )
+    return sums.astype(values.dtype), has_terms
+
+
+def _batch(size: int, operands: Any, batched: Any, **params: Any) -> Any:
+    axes = tuple(0 if is_batched else None for is_batched in batched)
+    return jax.vmap(lambda keys, values: _by_rows(keys, values, **params), axes)(*operands)
+
+
+_kernel = Kernel(
+    "axis_sums", result_types=_result_types, xla=_with_xla, native=_natively, platforms=("cpu",)
+)
+_kernel.define_derivative_as(_by_rows)
+_kernel.define_batching(_batch)

@@ -1,0 +1,1 @@
+"""The Cholesky factorisation, and solves by it."""

@@ -1,0 +1,1 @@
+"""Turning pairs of a row and a column into compressed rows."""

@@ -1,0 +1,55 @@
+"""Compressed rows: the form in which the native spmm reads a pattern."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsparse._core.indexing import PADDING, in_range, take_rows
+from jsparse._core.primitive import Kernel
+from jsparse.kernels.group.kernel import require_countable, sort_scratch
+from jsparse.kernels.shared.backends import call_native
+
+
+class Layout(NamedTuple):
+    """Entries sorted by row, stably, without padding. The arrays end in -1 where it was."""
+
+    offsets: Array  # [rows + 1]: row r owns the positions from offsets[r] up to offsets[r + 1].
+    sources: Array  # [slots]: the column at each position.
+    slots: Array | None  # [slots]: the slot at each position. None: position k has slot k.
+
+
+def compress(rows: Array, cols: Array, num_rows: int, num_cols: int) -> Layout:
+    """The layout of the entries `(rows[k], cols[k])` that lie in range."""
+    require_countable(len(rows))
+    return _kernel(rows, cols, num_rows=num_rows, num_cols=num_cols)
+
+
+def _result_types(rows: Any, cols: Any, *, num_rows: int, num_cols: int) -> Any:
+    shapes = [(num_rows + 1,), cols.shape, cols.shape]
+    return Layout._make(map(jax.ShapeDtypeStruct, shapes, [np.int32, cols.dtype, np.int32]))
+
+
+def _with_xla(platform: str, rows: Array, cols: Array, *, num_rows: int, num_cols: int) -> Layout:
+    rows = jnp.where(in_range(rows, num_rows) & in_range(cols, num_cols), rows, num_rows)
+    rows, slots = lax.sort([rows, jnp.arange(len(rows), dtype=np.int32)], num_keys=1)
+    slots = jnp.where(rows < num_rows, slots, PADDING)
+    counts = jnp.zeros(num_rows + 1, np.int32).at[rows].add(1, indices_are_sorted=True)
+    offsets = jnp.cumsum(counts, dtype=np.int32) - counts
+    return Layout(offsets, take_rows(cols, slots, PADDING), slots)
+
+
+def compress_natively(
+    platform: str, rows: Array, cols: Array, *, num_rows: int, num_cols: int
+) -> Layout:
+    if len(rows) == 0:
+        return _with_xla(platform, rows, cols, num_rows=num_rows, num_cols=num_cols)
+    results = [*_result_types(rows, cols, num_rows=num_rows, num_cols=num_cols)]
+    results.append(sort_scratch(platform, len(rows)))
+    *layout, _ = call_native(platform, "compress", results, rows, cols, num_cols=np.int64(num_cols))
+    return Layout(*layout)
+
+
+_kernel = Kernel("compress", result_types=_result_types, xla=_with_xla, native=compress_natively)

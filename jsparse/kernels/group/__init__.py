@@ -1,0 +1,1 @@
+"""Sorting coordinates, and finding the runs of equal ones."""

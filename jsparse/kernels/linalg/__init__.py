@@ -1,1 +1,0 @@
-"""The kernels of sparse linear algebra. All of their indices are int32."""

@@ -1,0 +1,1 @@
+"""Adding two lists of entries."""

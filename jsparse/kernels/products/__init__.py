@@ -1,0 +1,1 @@
+"""spmm and sddmm, the products of a pattern with dense arrays."""

@@ -1,0 +1,134 @@
+"""spmm and sddmm as primitives. They are each other's transposes, which gives every derivative."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.mesh import Axes, axes_of, split_as
+from jsparse._core.primitive import Kernel
+from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.group.kernel import require_countable
+from jsparse.kernels.products.pattern import Pattern, fold_batch
+from jsparse.kernels.products.sddmm import sddmm_natively, sddmm_with_xla
+from jsparse.kernels.products.sharded import sddmm_type, sharded_sddmm, sharded_spmm, spmm_type
+from jsparse.kernels.products.spmm import spmm_natively, spmm_with_xla
+
+
+def spmm(
+    weights: Array | None,
+    x: Array,
+    pattern: Pattern,
+    num_rows: int,
+    dtype: Any = None,
+    row_axes: Axes = (),
+) -> Array:
+    """`out[rows[k]] += weights[k] * x[cols[k]]`, of shape `[num_rows, *x.shape[1:]]`.
+
+    Padding adds nothing. `weights` of None means ones. Sums are kept in the accumulator dtype of
+    `x`; `dtype` is any that has the same accumulator, and by default that of `x`. On a mesh,
+    `row_axes` split the result's rows.
+    """
+    require_countable(pattern.slots)
+    if weights is not None:
+        weights = weights.astype(accumulator_dtype(x.dtype))
+    dtype = np.dtype(x.dtype if dtype is None else dtype)
+    pattern = pattern.with_one_dtype()
+    return spmm_kernel(weights, x, pattern, num_rows=num_rows, dtype=dtype, row_axes=row_axes)
+
+
+def sddmm(a: Array, b: Array, pattern: Pattern) -> Array:
+    """`out[k] = sum(a[rows[k]] * b[cols[k]])`, in the accumulator dtype that `a` and `b` share."""
+    require_countable(pattern.slots)
+    return _sddmm_kernel(a, b, pattern.with_one_dtype())
+
+
+def gather(x: Array, ids: Array, fusible: bool = True) -> Array:
+    """`x[ids]`, with zeros for ids out of range. Its gradient is summed by spmm.
+
+    XLA fuses its own gather into the consumers, which is slow if they merge the result's axes.
+    Unless it is `fusible`, the native kernel runs instead; that skips the ids out of range.
+    """
+    flat = split_as(ids, *axes_of(ids)[:1]).reshape(ids.size)
+    layout = None if fusible else Layout(jnp.arange(ids.size + 1, dtype=np.int32), flat, None)
+    return spmm(None, x, Pattern(None, flat, layout), ids.size).reshape(*ids.shape, *x.shape[1:])
+
+
+def sum_by_row(x: Array, rows: Array, num_rows: int, dtype: Any = None) -> Array:
+    """`out[rows[k]] += x[k]`."""
+    return spmm(None, x, Pattern(rows, None), num_rows, dtype)
+
+
+def _transpose_spmm(
+    which: int, cotangent: Array, weights: Any, x: Any, pattern: Pattern, **params: Any
+) -> Array:
+    if which == 0:
+        return sddmm(cotangent, x, pattern)
+    return spmm(weights, cotangent, pattern.transposed(), x.shape[0], x.dtype, axes_of(x)[0])
+
+
+def _transpose_sddmm(which: int, cotangent: Array, a: Any, b: Any, pattern: Pattern) -> Array:
+    if which == 0:
+        return spmm(cotangent, b, pattern, a.shape[0], a.dtype, axes_of(a)[0])
+    return spmm(cotangent, a, pattern.transposed(), b.shape[0], b.dtype, axes_of(b)[0])
+
+
+# Under `vmap` the examples' entries are put end to end. An unbatched table is never copied.
+
+
+def _with_batch(x: Array, is_batched: bool, size: int) -> Array:
+    return x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+
+
+def _fold_side(
+    size: int, x: Array, x_batched: bool, ids: Array | None, ids_batched: Any
+) -> tuple[Array, Array | None]:
+    """A dense operand and the ids that read it, with the batch folded into the entries."""
+    if ids is None and x_batched:
+        return lax.collapse(x, 0, 2), None
+    if ids is None:
+        return x, jnp.tile(jnp.arange(len(x), dtype=np.int32), size)
+    ids = _with_batch(ids, ids_batched, size)
+    if x_batched:
+        return lax.collapse(x, 0, 2), fold_batch(ids, x.shape[1])
+    return x, ids.reshape(ids.size)
+
+
+def _batch_spmm(
+    size: int, operands: Any, batched: Any, *, num_rows: int, dtype: Any, row_axes: Axes
+) -> Array:
+    (weights, x, pattern), (weights_batched, x_batched, in_pattern) = operands, batched
+    shares_matrix = not weights_batched and not any(jax.tree.leaves(in_pattern))
+    if shares_matrix and pattern.slots >= x.shape[1]:  # Wider rows are cheaper than more entries.
+        wide = spmm(weights, jnp.moveaxis(x, 0, 1), pattern, num_rows, dtype, row_axes)
+        return jnp.moveaxis(wide, 1, 0)
+    if weights is not None:
+        weights = lax.collapse(_with_batch(weights, weights_batched, size), 0, 2)
+    x, cols = _fold_side(size, x, x_batched, pattern.cols, in_pattern.cols)
+    rows = pattern.rows
+    if rows is not None:
+        rows = fold_batch(_with_batch(rows, in_pattern.rows, size), num_rows)
+    out = spmm(weights, x, Pattern(rows, cols), size * num_rows, dtype)
+    out = out.reshape(size, num_rows, *x.shape[1:])
+    return split_as(out, (), row_axes, *axes_of(out)[2:]) if row_axes else out
+
+
+def _batch_sddmm(size: int, operands: Any, batched: Any) -> Array:
+    (a, b, pattern), (a_batched, b_batched, in_pattern) = operands, batched
+    a, rows = _fold_side(size, a, a_batched, pattern.rows, in_pattern.rows)
+    b, cols = _fold_side(size, b, b_batched, pattern.cols, in_pattern.cols)
+    return sddmm(a, b, Pattern(rows, cols)).reshape(size, pattern.slots)
+
+
+spmm_kernel = Kernel("spmm", result_types=spmm_type, xla=spmm_with_xla, native=spmm_natively)
+spmm_kernel.define_bilinear(_transpose_spmm)
+spmm_kernel.define_batching(_batch_spmm)
+spmm_kernel.define_sharding(sharded_spmm)
+
+_sddmm_kernel = Kernel("sddmm", result_types=sddmm_type, xla=sddmm_with_xla, native=sddmm_natively)
+_sddmm_kernel.define_bilinear(_transpose_sddmm)
+_sddmm_kernel.define_batching(_batch_sddmm)
+_sddmm_kernel.define_sharding(sharded_sddmm)

@@ -1,0 +1,58 @@
+"""The (row, column) pairs that spmm and sddmm work on."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.indexing import PADDING, in_range
+from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.shared.chunks import Piece
+
+
+class Pattern(NamedTuple):
+    """Slot k is the entry `(rows[k], cols[k])`, or padding if either is out of range."""
+
+    rows: Array | None  # None: slot k has row k. Only one of the two may be None.
+    cols: Array | None
+    by_row: Layout | None = None  # The same entries compressed, where that was done beforehand.
+    by_col: Layout | None = None
+
+    @property
+    def _given(self) -> Array:
+        return next(ids for ids in (self.rows, self.cols) if ids is not None)
+
+    @property
+    def slots(self) -> int:
+        return self._given.shape[-1]
+
+    def transposed(self) -> "Pattern":
+        return Pattern(self.cols, self.rows, self.by_col, self.by_row)
+
+    def with_one_dtype(self) -> "Pattern":
+        if self.rows is None or self.cols is None or self.rows.dtype == self.cols.dtype:
+            return self
+        return Pattern(self.rows.astype(np.int64), self.cols.astype(np.int64))
+
+    def spelled_out(self) -> tuple[Array, Array]:
+        """The rows and the columns, neither of them None."""
+        own = jnp.arange(self.slots, dtype=self._given.dtype)
+        return own if self.rows is None else self.rows, own if self.cols is None else self.cols
+
+    def in_piece(self, piece: Piece, num_rows: int, num_cols: int) -> tuple[Array, Array, Array]:
+        """The piece's rows and columns, and which of its slots are entries."""
+        rows = piece.positions() if self.rows is None else piece.of(self.rows)
+        cols = piece.positions() if self.cols is None else piece.of(self.cols)
+        return rows, cols, in_range(rows, num_rows) & in_range(cols, num_cols)
+
+
+def fold_batch(ids: Array, bound: int) -> Array:
+    """Turns `[batch, slots]` ids below `bound` into ids of the `batch * bound` stacked rows."""
+    if len(ids) * bound - 1 > np.iinfo(ids.dtype).max:
+        raise ValueError(
+            f"A batch of {len(ids)} times {bound} rows does not fit in {ids.dtype}. Map a smaller "
+            "batch, or use int64 indices with jax.config.update('jax_enable_x64', True)."
+        )
+    firsts = jnp.arange(len(ids), dtype=ids.dtype)[:, None] * bound
+    return jnp.where(in_range(ids, bound), ids + firsts, PADDING).reshape(ids.size)

@@ -1,0 +1,113 @@
+"""spmm on each back end: `out[rows[k]] += weights[k] * x[cols[k]]`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.indexing import (
+    PADDING,
+    accumulator_dtype,
+    along_rows,
+    in_range,
+    read_rows,
+    take_rows,
+)
+from jsparse.kernels.compress.kernel import compress_natively
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
+from jsparse.kernels.shared.chunks import Piece, fold_pieces, piece_length
+
+# The native kernels sum a row with more entries than this in pieces.
+LONG_ROW = 1024
+# Unused numbers between the sums of two threads, which must not share a cache line.
+THREAD_GAP = 48
+_WIDEST_NARROW = 4
+
+
+def spmm_with_xla(
+    platform: str,
+    weights: Array | None,
+    x: Array,
+    pattern: Pattern,
+    *,
+    num_rows: int,
+    dtype: Any,
+    **_: Any,
+) -> Array:
+    shape, accumulator = (num_rows, *x.shape[1:]), accumulator_dtype(x.dtype)
+    if 0 in (pattern.slots, num_rows, x.size):
+        return jnp.zeros(shape, dtype)
+    if pattern.rows is None:
+        return _gather(weights, x, pattern.spelled_out()[1]).astype(dtype)
+
+    def add_piece(out: Array, piece: Piece) -> Array:
+        rows, cols, is_entry = pattern.in_piece(piece, num_rows, len(x))
+        terms = piece.of(x) if pattern.cols is None else read_rows(x, cols)
+        terms = terms.astype(accumulator)
+        if weights is not None:
+            terms = terms * along_rows(piece.of(weights), terms)
+        rows = jnp.where(is_entry & piece.wanted, rows, PADDING)
+        return out.at[rows].add(terms, mode="drop", wrap_negative_indices=False)
+
+    length = piece_length(platform, pattern.slots, math.prod(shape[1:]))
+    return fold_pieces(add_piece, jnp.zeros(shape, accumulator), pattern.slots, length).astype(
+        dtype
+    )
+
+
+def _gather(weights: Array | None, x: Array, cols: Array) -> Array:
+    rows = take_rows(x, cols)
+    if weights is None:
+        return rows
+    weights = jnp.where(in_range(cols, len(x)), weights, 0)
+    return rows.astype(weights.dtype) * along_rows(weights, rows)
+
+
+def spmm_natively(
+    platform: str,
+    weights: Array | None,
+    x: Array,
+    pattern: Pattern,
+    *,
+    num_rows: int,
+    dtype: Any,
+    **_: Any,
+) -> Array:
+    is_supported = x.dtype in NATIVE_FLOATS and dtype in NATIVE_FLOATS
+    is_gather = pattern.rows is None and pattern.by_row is None
+    if not is_supported or is_gather or 0 in (pattern.slots, num_rows, x.size):
+        return spmm_with_xla(platform, weights, x, pattern, num_rows=num_rows, dtype=dtype)
+    layout = pattern.by_row
+    if layout is None and platform == "cpu" and math.prod(x.shape[1:]) <= _WIDEST_NARROW:
+        return _scatter_narrow(weights, x, pattern, num_rows).astype(dtype)
+    if layout is None:
+        rows, cols = pattern.spelled_out()
+        layout = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
+    long_row, partials = plan_long_rows(platform, pattern.slots, x)
+    results = [partials, jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype)]
+    return call_native(platform, "spmm", results, *layout, weights, x, piece_length=long_row)[1]
+
+
+def plan_long_rows(platform: str, slots: int, x: Array) -> tuple[np.int64, jax.ShapeDtypeStruct]:
+    """The length of the pieces of long rows, and room for their sums; see `row_sums.h`."""
+    length = LONG_ROW
+    if platform == "cuda":  # A GPU needs thousands of pieces to be busy, and waits for the longest.
+        length = 64 if slots < 2**20 else 128 if slots < 2**22 else 256
+    shape = (2 * math.ceil(slots / length), math.prod(x.shape[1:]))
+    return np.int64(length), jax.ShapeDtypeStruct(shape, accumulator_dtype(x.dtype))
+
+
+def _scatter_narrow(weights: Array | None, x: Array, pattern: Pattern, num_rows: int) -> Array:
+    out = jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), accumulator_dtype(x.dtype))
+    # Copies of the result must be cheap beside the entries. Their number depends on shapes alone,
+    # so the order of the sums does not depend on the number of threads.
+    affordable = pattern.slots // (2 * out.size)
+    stretches = 2 ** int(math.log2(max(1, min(8, affordable, pattern.slots // 2**15))))
+    turns = 4 if affordable >= 4 * stretches and out.size <= 2**12 else 1
+    copies = (stretches, turns, out.size + THREAD_GAP if stretches * turns > 1 else 0)
+    results = [out, jax.ShapeDtypeStruct(copies, out.dtype)]
+    return call_native("cpu", "spmm_narrow", results, weights, x, pattern.rows, pattern.cols)[0]

@@ -1,0 +1,1 @@
+"""An optimiser's step on the rows that a gradient touches."""

@@ -1,0 +1,158 @@
+"""Loads the compiled kernels, and chooses between them and their XLA versions."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.resources
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse.kernels.shared.plugins import describe_mismatches
+
+Implementation = Literal["xla", "native", "pallas"]
+
+# The platforms that have native kernels, with XLA's names for them.
+NATIVE_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+NATIVE_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
+# Kernels join this set once they have passed the tests on their hardware.
+_ON_BY_DEFAULT = {"cpu"}
+_VARIABLE = "JSPARSE_IMPLEMENTATION"
+
+# Part of the key of every `jit` cache, so that a change of choice traces again.
+_forced = jax.make_user_context(None)
+
+
+def use_implementation(
+    implementation: Implementation | None,
+) -> contextlib.AbstractContextManager[Any]:
+    """A context in which ops use the "xla", the "native" or the "pallas" kernels.
+
+    It overrides the `JSPARSE_IMPLEMENTATION` variable, and an op's own `implementation=`
+    overrides it. None changes nothing. Where "native" cannot run, the op raises and says why.
+    "pallas" is "xla" but for the optimisers' row update, which is a kernel for TPUs that no TPU has
+    run yet. Other devices interpret it, slowly.
+
+    Examples:
+        >>> with jsparse.use_implementation("xla"):  # Portable, so it can be exported.
+        ...     total = jax.jit(lambda x: jsparse.segment_sum(x, [0, 0], 1))
+        ...     exported = jax.export.export(total, platforms=["cpu", "tpu"])(jnp.ones(2))
+    """
+    if implementation is None:
+        return contextlib.nullcontext()
+    return _forced(_validate(implementation, "`implementation`"))
+
+
+def requested_implementation() -> str | None:
+    """The choice that the user forced, if any."""
+    return _forced.value or _validate(os.environ.get(_VARIABLE) or None, _VARIABLE)
+
+
+def _validate(implementation: str | None, name: str) -> str | None:
+    if implementation not in (None, *get_args(Implementation)):
+        raise ValueError(f"{name} is {implementation!r}, but must be 'xla', 'native' or 'pallas'.")
+    return implementation
+
+
+@functools.cache
+def _load(platform: str) -> ctypes.CDLL | str:
+    """The platform's library, or why there is none."""
+    if platform not in NATIVE_PLATFORMS:
+        return "there are native kernels only for CPUs and NVIDIA GPUs"
+    path = importlib.resources.files("jsparse.kernels") / f"libjsparse_{platform}.so"
+    if not path.is_file():
+        tool = "a C++17 compiler" if platform == "cpu" else "nvcc"
+        return f"the {platform} kernels were not built; reinstall jsparse where {tool} is found"
+    try:
+        library = ctypes.CDLL(str(path))
+        # XLA refuses a library that was built for another version of its interface.
+        _register(library, platform, "group")
+    except (OSError, RuntimeError) as error:
+        return f"the {platform} kernels do not load ({error}); reinstall jsparse"
+    return library
+
+
+def host_library() -> ctypes.CDLL | None:
+    """The CPU library, for its loops that run outside XLA, unless it is missing or turned off."""
+    library = _load("cpu") if requested_implementation() in (None, "native") else None
+    return None if isinstance(library, str) else library
+
+
+@functools.cache
+def _register(library: ctypes.CDLL, platform: str, kernel: str) -> str:
+    target = f"jsparse_{kernel}"
+    handler = jax.ffi.pycapsule(getattr(library, target))
+    jax.ffi.register_ffi_target(target, handler, platform=NATIVE_PLATFORMS[platform])
+    return target
+
+
+def _why_not_native(platform: str, implementation: str | None) -> str | None:
+    if implementation == "xla":
+        return "it was asked for"
+    if implementation == "pallas":
+        return "it was asked for, with the row update in Pallas"
+    if implementation is None and platform in NATIVE_PLATFORMS.keys() - _ON_BY_DEFAULT:
+        return f"the {platform} kernels are untested on hardware, so need implementation='native'"
+    library = _load(platform)
+    return library if isinstance(library, str) else None
+
+
+@functools.cache
+def uses_native(platform: str, implementation: str | None) -> bool:
+    """Whether to lower to the native kernels. Warns once if the default ones are missing."""
+    reason = _why_not_native(platform, implementation)
+    if reason and implementation == "native":
+        raise RuntimeError(f"implementation='native' cannot run here: {reason}.")
+    if reason and implementation is None and platform in _ON_BY_DEFAULT:
+        warnings.warn(f"jsparse is on its slower XLA path: {reason}.", RuntimeWarning, stacklevel=1)
+    return reason is None
+
+
+def call_native(
+    platform: str,
+    kernel: str,
+    results: Sequence[jax.ShapeDtypeStruct],
+    /,
+    *operands: Array | None,
+    aliases: dict[int, int] | None = None,
+    **attributes: Any,
+) -> Sequence[Array]:
+    """Calls the handler `jsparse_<kernel>`. An operand of None arrives as an empty buffer."""
+    target = _register(_load(platform), platform, kernel)
+    buffers = [jnp.zeros(0, np.int32) if x is None else x for x in operands]
+    call = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)
+    return call(*buffers, **attributes)
+
+
+def describe_kernels(platform: str) -> str:
+    """Which kernels this platform uses, and why."""
+    if reason := _why_not_native(platform, requested_implementation()):
+        return f"XLA ({reason})"
+    describe = getattr(_load(platform), "jsparse_description")  # noqa: B009
+    describe.restype = ctypes.c_char_p
+    return f"native ({describe().decode()})"
+
+
+def show_config() -> None:
+    """Prints the versions, the devices, and which kernels are in use and why.
+
+    It also names any CUDA or TPU plugin whose version does not match JAX's.
+
+    Examples:
+        >>> jsparse.show_config()
+        jax ...
+        cpu kernels: ...
+    """
+    for mismatch in describe_mismatches():  # First, since asking for devices may then fail.
+        print(mismatch)
+    device = jax.devices()[0]
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    print(f"jax {jax.__version__} on {jax.device_count()} x {device.device_kind}")
+    for platform in dict.fromkeys(["cpu", "cuda" if is_cuda else device.platform]):
+        print(f"{platform} kernels: {describe_kernels(platform)}")

@@ -1,0 +1,1 @@
+"""A dense product that skips zeros."""

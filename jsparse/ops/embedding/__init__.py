@@ -1,0 +1,1 @@
+"""Ops on the rows of dense arrays: lookups, segment reductions and scatters."""

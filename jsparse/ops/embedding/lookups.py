@@ -1,0 +1,192 @@
+"""Embedding lookups, plain and pooled."""
+
+import functools
+import math
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.checks import (
+    aligned_values,
+    as_dense,
+    as_ids,
+    ids_of,
+    require_choice,
+    require_sparse,
+)
+from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
+from jsparse._core.mesh import axes_of, gathered_for, split_as, split_like
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.products.kernel import gather, sum_by_row
+from jsparse.kernels.shared.backends import Implementation, use_implementation
+from jsparse.ops.embedding.pooling import Combiner, pool
+
+_HEIGHT = "the table's number of rows"
+
+
+def embedding_lookup(
+    params: Any,
+    ids: Any,
+    max_norm: Any = None,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`params[ids]`, where a negative id is padding and reads as zero.
+
+    Args:
+        params: The table, `[rows, ...]`.
+        ids: Integers of any shape. A too-large one raises; if it is traced, it reads as zero and
+            gets no gradient, and `checkify.index_checks` reports it.
+        max_norm: Rows with a larger L2 norm are scaled down to it. The table does not change.
+        implementation: Forces the "xla" or the "native" kernels.
+
+    Examples:
+        >>> print(jsparse.embedding_lookup(jnp.array([1.0, 2.0, 4.0]), [2, -1, 0]))
+        [4. 0. 1.]
+    """
+    table = as_dense(params, "params", min_rank=1)
+    with use_implementation(implementation):
+        return _lookup(table, as_ids(ids, len(table), "ids", _HEIGHT), max_norm)
+
+
+def embedding_lookup_sparse(
+    params: Any,
+    sp_ids: SparseTensor,
+    sp_weights: Any = None,
+    combiner: Combiner | None = None,
+    max_norm: Any = None,
+    allow_fast_lookup: bool = False,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Looks up bags of ids, and combines each bag into one row.
+
+    The result is `[*sp_ids.shape[:-1], *params.shape[1:]]`, in the table's dtype; narrow floats
+    are summed in float32. An empty bag gives zeros. The table and the weights are differentiable,
+    and under `jsparse.grad` the table's gradient is an `IndexedSlices`.
+
+    Args:
+        params: The table, `[rows, ...]`.
+        sp_ids: A tensor of ids, whose last axis runs along a bag. Each slot counts alone. A
+            negative id is padding; for a too-large one see `embedding_lookup`.
+        sp_weights: A tensor with the same slots, or a vector with one weight a slot.
+        combiner: "sum"; "mean" (the default), which divides by the sum of the weights; or "sqrtn",
+            which divides by the root of the sum of their squares. A zero divisor gives zeros.
+        max_norm: Rows with a larger L2 norm are scaled down to it before they are combined.
+        allow_fast_lookup: Has no effect.
+        implementation: Forces the "xla" or the "native" kernels.
+
+    Examples:
+        >>> bags = jsparse.SparseTensor.from_lists([[0, 2], [], [1]])
+        >>> print(jsparse.embedding_lookup_sparse(jnp.array([1.0, 2.0, 4.0]), bags))
+        [2.5 0.  2. ]
+    """
+    table = as_dense(params, "params", min_rank=1)
+    bags, weights = checked_bags(table, sp_ids, "sp_ids", sp_weights, "sp_weights")
+    with use_implementation(implementation):
+        return _lookup_bags(table, bags, weights, max_norm, None, _as_combiner(combiner), False)
+
+
+def safe_embedding_lookup_sparse(
+    embedding_weights: Any,
+    sparse_ids: SparseTensor,
+    sparse_weights: Any = None,
+    combiner: Combiner | None = "mean",
+    default_id: Any = None,
+    max_norm: Any = None,
+    allow_fast_lookup: bool = False,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`embedding_lookup_sparse`, with a default row for empty bags.
+
+    Unless the combiner is "sum", it also drops the ids whose weight is not positive. A bag that is
+    then empty gives the row `default_id`, or zeros if that is None.
+
+    Examples:
+        >>> bags = jsparse.SparseTensor.from_lists([[2, -1], []])
+        >>> table = jnp.array([1.0, 2.0, 4.0])
+        >>> print(jsparse.safe_embedding_lookup_sparse(table, bags, default_id=1))
+        [4. 2.]
+    """
+    table = as_dense(embedding_weights, "embedding_weights", min_rank=1)
+    bags, weights = checked_bags(table, sparse_ids, "sparse_ids", sparse_weights, "sparse_weights")
+    if default_id is not None:
+        default_id = as_ids(default_id, len(table), "default_id", _HEIGHT)
+        if default_id.ndim:
+            raise ValueError(f"`default_id` has shape {default_id.shape}, but must be a scalar.")
+    combiner = _as_combiner(combiner)
+    with use_implementation(implementation):
+        return _lookup_bags(table, bags, weights, max_norm, default_id, combiner, combiner != "sum")
+
+
+def _as_combiner(combiner: Combiner | None) -> Combiner:
+    combiner = "mean" if combiner is None else combiner
+    require_choice(combiner, get_args(Combiner), "combiner")
+    return combiner
+
+
+def checked_bags(
+    table: Any, bags: SparseTensor, name: str, weights: Any, weights_name: str
+) -> tuple[SparseTensor, Array | None]:
+    """The bags and a weight for each slot. Reads only the table's shape and dtype."""
+    if require_sparse(bags, name).ndim == 0:
+        raise ValueError(f"`{name}` is a scalar, but must have the shape [batch, length].")
+    checked = bags.with_values(ids_of(bags, len(table), name, _HEIGHT))
+    if weights is None:
+        return checked, None
+    values = aligned_values(weights, weights_name, bags, name)
+    if not jnp.issubdtype(table.dtype, jnp.inexact) and jnp.issubdtype(values.dtype, jnp.inexact):
+        raise TypeError(
+            f"`{weights_name}` has dtype {values.dtype}, but the table has {table.dtype}. "
+            "Convert the table to floats."
+        )
+    return checked, values
+
+
+@jax.jit
+def _lookup(table: Array, ids: Array, max_norm: Any) -> Array:
+    rows = split_as(gather(table, ids), *axes_of(ids))
+    if max_norm is None:
+        return rows
+    dtype = float_dtype(table.dtype)
+    rows = rows.astype(accumulator_dtype(dtype))
+    squares = jnp.sum((rows * rows.conj()).real, tuple(range(ids.ndim, rows.ndim)), keepdims=True)
+    is_long = squares > max_norm * max_norm
+    scale = jnp.where(is_long, max_norm / jnp.sqrt(jnp.where(is_long, squares, 1)), 1)
+    return (rows * scale.astype(rows.dtype)).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _lookup_bags(
+    table: Array,
+    tensor: SparseTensor,
+    weights: Array | None,
+    max_norm: Any,
+    default_id: Array | None,
+    combiner: str,
+    needs_positive_weights: bool,
+) -> Array:
+    batch, ids = tensor.shape[:-1], tensor.values
+    num_bags = math.prod(batch)
+    is_entry = tensor.entry_mask() & (ids >= 0)
+    if needs_positive_weights and weights is not None:
+        is_entry &= weights > 0
+    bags = jnp.where(is_entry, flatten_coordinates(tensor.indices[:, :-1], batch), PADDING)
+    if max_norm is None:
+        # Gathered here, or the lookup and the update would each do it.
+        bags = gathered_for(table, bags)
+        pooled = pool(table, ids, bags, weights, num_bags, combiner)
+    else:
+        rows = _lookup(table, jnp.where(is_entry, ids, PADDING), max_norm)
+        pooled = pool(rows, None, bags, weights, num_bags, combiner)
+    pooled = split_as(pooled)
+    if default_id is not None:
+        is_empty = sum_by_row(jnp.ones(len(bags), np.float32), bags, num_bags) == 0
+        defaults = _lookup(table, jnp.where(is_empty, default_id, PADDING), max_norm)
+        pooled += defaults.astype(pooled.dtype)
+    pooled = pooled.reshape(*batch, *table.shape[1:])
+    return split_like(pooled, ids) if batch else pooled

@@ -1,0 +1,1 @@
+"""Candidate samplers, and the losses that use them."""

@@ -1,0 +1,1 @@
+"""Ops on a `SparseTensor`'s entries and shape."""

@@ -1,0 +1,73 @@
+"""New tensors."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.capacity import true_positions
+from jsparse._core.checks import as_size
+from jsparse._core.indexing import take_rows
+from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse.kernels.group.kernel import require_countable
+from jsparse.ops.tensor.ordering import reorder, sum_in_place
+from jsparse.ops.tensor.slots import all_coordinates, index_dtype
+
+
+def eye(num_rows: int, num_columns: int | None = None, dtype: Any = np.float32) -> SparseTensor:
+    """A matrix with ones on its diagonal. It is square by default.
+
+    Examples:
+        >>> jsparse.eye(2, 3)
+        SparseTensor(float32[2, 3], capacity=2, {(0, 0): 1.0, (1, 1): 1.0})
+    """
+    rows = as_size(num_rows, "num_rows")
+    shape = (rows, rows if num_columns is None else as_size(num_columns, "num_columns"))
+    require_countable(min(shape))
+    indices = jax.lax.broadcasted_iota(np.int32, (min(shape), 2), 0)
+    return SparseTensor._unchecked(indices, jnp.ones(min(shape), dtype), shape)
+
+
+def random(
+    key: Array, shape: Sequence[int], num_entries: int, *, dtype: Any = np.float32
+) -> SparseTensor:
+    """Standard normal values at distinct, uniformly random coordinates, in row-major order.
+
+    Args:
+        key: A `jax.random` key.
+        shape: The shape, which may be far too large for a dense array.
+        num_entries: The number of entries, which is also the capacity.
+        dtype: A float or complex dtype.
+
+    Examples:
+        >>> jsparse.random(jax.random.key(0), (10**9, 10**9), 100).capacity
+        100
+    """
+    shape, count = as_shape(shape, "shape"), as_size(num_entries, "num_entries")
+    if count > math.prod(shape):
+        raise ValueError(
+            f"`num_entries` is {count}, but shape {shape} has only {math.prod(shape)} places."
+        )
+    return _random(key, shape, count, jax.dtypes.canonicalize_dtype(dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _random(key: Array, shape: tuple[int, ...], count: int, dtype: np.dtype) -> SparseTensor:
+    value_key, *keys = jax.random.split(key, 2 + len(shape))
+    draws = 2 * count + 64
+    if math.prod(shape) <= 2 * draws:
+        indices = jax.random.permutation(keys[0], all_coordinates(shape))[:count]
+    else:  # Most draws are new, so the chance of too few distinct ones is negligible.
+        columns = [
+            jax.random.randint(own, (draws,), 0, length, index_dtype(shape))
+            for own, length in zip(keys[1:], shape, strict=True)
+        ]
+        drawn = SparseTensor._unchecked(jnp.stack(columns, axis=1), jnp.ones(draws, bool), shape)
+        indices = take_rows(drawn.indices, true_positions(sum_in_place(drawn)[1], count), -1)
+    values = jax.random.normal(value_key, (count,), dtype)
+    return reorder(SparseTensor._unchecked(indices, values, shape))

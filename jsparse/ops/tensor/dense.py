@@ -1,0 +1,129 @@
+"""To and from dense arrays."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.capacity import choose_capacity, guard_overflow, true_positions, with_capacity
+from jsparse._core.checks import as_dense, as_scalar, require_sparse
+from jsparse._core.failures import OnError
+from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range
+from jsparse._core.slices import IndexedSlices
+from jsparse._core.strings import as_strings, blank_like, is_text
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.group.kernel import require_countable
+from jsparse.kernels.products.kernel import gather, spmm, sum_by_row
+from jsparse.kernels.products.pattern import Pattern
+
+
+def to_dense(
+    sp_input: SparseTensor | IndexedSlices, default_value: Any = None, validate_indices: bool = True
+) -> Array:
+    """The dense array. Duplicates add, and booleans are or-ed.
+
+    Strings give a NumPy array, in which the last of several at one coordinate wins.
+
+    Args:
+        sp_input: A `SparseTensor` or `IndexedSlices`.
+        default_value: The scalar at positions without an entry; zero by default.
+        validate_indices: Has no effect, since slots may come in any order.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[2], [0], [2]], [1.0, 2.0, 3.0], (3,))
+        >>> print(jsparse.to_dense(a), jsparse.to_dense(a, default_value=-1))
+        [2. 0. 4.] [ 2. -1.  4.]
+    """
+    if is_text(sp_input):
+        return _strings_to_dense(sp_input, default_value)  # type: ignore[arg-type]
+    if default_value is not None:
+        default_value = as_scalar(default_value, "default_value")
+    if isinstance(sp_input, IndexedSlices):
+        return _slices_to_dense(sp_input, default_value)
+    return _to_dense(require_sparse(sp_input, "sp_input"), default_value)
+
+
+@jax.jit
+def _to_dense(tensor: SparseTensor, default: Array | None) -> Array:
+    if 0 in tensor.shape:
+        return jnp.zeros(tensor.shape, tensor.dtype)
+    # A leading axis gives rank 0 a coordinate too, and sends all padding out of range.
+    leading = jnp.where(tensor.entry_mask(), 0, 1).astype(tensor.indices.dtype)
+    coordinates = (leading, *tensor.indices.T)
+
+    def scatter(values: Array) -> Array:
+        at = jnp.zeros((1, *tensor.shape), values.dtype).at[coordinates]
+        combine = at.max if values.dtype == bool else at.add
+        return combine(values, mode="drop", wrap_negative_indices=False)[0]
+
+    dense = scatter(tensor.values.astype(accumulator_dtype(tensor.dtype))).astype(tensor.dtype)
+    if default is None:
+        return dense
+    return jnp.where(scatter(jnp.ones(tensor.capacity, bool)), dense, default.astype(dense.dtype))
+
+
+def _strings_to_dense(tensor: SparseTensor, default: Any) -> Any:
+    strings = np.asarray(tensor.values)
+    dense = np.full((1, *tensor.shape), blank_like(strings) if default is None else default, object)
+    indices = np.asarray(tensor.indices)
+    kept = all_in_range(indices, tensor.shape)
+    dense[(np.zeros(kept.sum(), int), *indices[kept].T)] = strings[kept]
+    return dense[0, ...]
+
+
+@jax.jit
+def _slices_to_dense(slices: IndexedSlices, default: Array | None) -> Array:
+    ids, values, sources, weights = slices._terms
+    if ids.ndim > 1:  # From `vmap`.
+        return jax.vmap(_slices_to_dense, (0, None))(slices, default)
+    dense = spmm(weights, values, Pattern(ids, sources), slices.shape[0])
+    if default is None:
+        return dense
+    counts = sum_by_row(jnp.ones((len(ids), *[1] * (dense.ndim - 1)), np.float32), ids, len(dense))
+    return jnp.where(counts > 0, dense, default.astype(dense.dtype))
+
+
+def from_dense(
+    tensor: Any, *, capacity: int | None = None, on_error: OnError = "raise"
+) -> SparseTensor:
+    """The non-zero elements of an array, in row-major order. NaN is not zero; an empty string is.
+
+    Args:
+        tensor: A dense array.
+        capacity: The number of slots. By default it is exact, and under `jit` `tensor.size`.
+        on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+
+    Examples:
+        >>> jsparse.from_dense(jnp.array([[0, 5], [7, 0]]), capacity=3)
+        SparseTensor(int32[2, 2], capacity=3, {(0, 1): 5, (1, 0): 7})
+    """
+    if (strings := as_strings(tensor)) is not None:
+        filled = strings.astype(bool)
+        entries = SparseTensor(np.argwhere(filled), strings[filled], strings.shape)
+        return with_capacity(entries, capacity, on_error=on_error)
+    dense = as_dense(tensor, "tensor")
+    require_countable(dense.size)
+    count = _count_nonzero(dense)
+    result = _from_dense(dense, choose_capacity(count, dense.size, capacity))
+    return guard_overflow(result, count, dense.size, on_error)
+
+
+@jax.jit
+def _count_nonzero(dense: Array) -> Array:
+    return (dense != jnp.zeros((), dense.dtype)).sum(dtype=np.int32)
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def _from_dense(dense: Array, capacity: int) -> SparseTensor:
+    # At rank 0 no slot can be padding, so the spare ones hold zeros.
+    flat = dense.ravel()
+    positions = true_positions(flat != jnp.zeros((), dense.dtype), capacity)
+    strides = [max(1, math.prod(dense.shape[axis + 1 :])) for axis in range(dense.ndim)]
+    lengths = np.maximum(np.array([dense.shape], np.int32), 1)
+    indices = positions[:, None] // np.array([strides], np.int32) % lengths
+    indices = jnp.where(positions[:, None] >= 0, indices, PADDING)
+    return SparseTensor._unchecked(indices, gather(flat, positions), dense.shape)

@@ -1,0 +1,186 @@
+"""Ops on the order of slots and axes: sorting, summing duplicates, transposing, preparing."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jsparse._core.capacity import Sparse, choose_capacity, fit, guard_overflow
+from jsparse._core.checks import as_axis, require_sparse
+from jsparse._core.failures import OnError
+from jsparse._core.indexing import PADDING, read_rows, take_rows, write_rows
+from jsparse._core.slices import IndexedSlices, RowTerms
+from jsparse._core.strings import moves_strings
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.compress.kernel import compress
+from jsparse.kernels.group.kernel import Groups, group, is_coalesced
+from jsparse.kernels.merge.kernel import sum_groups
+from jsparse.kernels.products.kernel import spmm
+from jsparse.kernels.products.pattern import Pattern
+
+
+@moves_strings
+def reorder(sp_input: SparseTensor) -> SparseTensor:
+    """Sorts the slots into row-major order. Duplicates stay, in order, and padding goes last.
+
+    No op needs sorted input, but products are faster on it.
+
+    Examples:
+        >>> jsparse.reorder(jsparse.SparseTensor([[2], [0]], [5.0, 1.0], (3,)))
+        SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 5.0})
+    """
+    return sp_input if is_known_sorted(require_sparse(sp_input, "sp_input")) else _reorder(sp_input)
+
+
+@jax.jit
+def _reorder(tensor: SparseTensor) -> SparseTensor:
+    if tensor.capacity == 0:
+        return tensor
+    groups = group(tensor.indices, tensor.shape)
+    values = read_rows(tensor.values, groups.order)
+    values = jnp.where(groups.numbers >= 0, values, jnp.zeros_like(values))
+    return SparseTensor._unchecked(groups.keys, values, tensor.shape)
+
+
+def coalesce(
+    sp_input: Sparse, *, capacity: int | None = None, on_error: OnError = "raise"
+) -> Sparse:
+    """Sorts the entries and sums the duplicates. Sums of zero stay.
+
+    Args:
+        sp_input: A `SparseTensor` or `IndexedSlices`.
+        capacity: The result's number of slots. By default it is exact, and under `jit` that of
+            the input.
+        on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+
+    Examples:
+        >>> jsparse.coalesce(jsparse.SparseTensor([[2], [0], [2]], [5.0, 1.0, 2.0], (3,)))
+        SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 7.0})
+    """
+    if isinstance(sp_input, IndexedSlices):
+        return _coalesce_slices(sp_input, capacity, on_error)  # type: ignore[return-value]
+    summed, count = sum_duplicates(require_sparse(sp_input, "sp_input"))
+    return fit(summed, count, capacity, on_error)
+
+
+@jax.jit
+def sum_duplicates(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
+    """The coalesced tensor at the same capacity, and its number of entries."""
+    groups = group(tensor.indices, tensor.shape)
+    values = sum_groups(tensor.values, groups)
+    return SparseTensor._unchecked(groups.distinct_keys(), values, tensor.shape), groups.size
+
+
+@jax.jit
+def sum_in_place(tensor: SparseTensor) -> tuple[Array, Array]:
+    """Each coordinate's sum in its first slot, with zeros elsewhere; and which slots are first."""
+    is_distinct = is_coalesced(tensor.indices, tensor.shape)
+    return lax.cond(is_distinct, _masked_values, _sum_into_firsts, tensor)
+
+
+def _masked_values(tensor: SparseTensor) -> tuple[Array, Array]:
+    is_entry = jnp.asarray(tensor.entry_mask())
+    return jnp.where(is_entry, tensor.values, jnp.zeros_like(tensor.values)), is_entry
+
+
+def _sum_into_firsts(tensor: SparseTensor) -> tuple[Array, Array]:
+    groups = group(tensor.indices, tensor.shape)
+    firsts, sums = groups.first_slots(), sum_groups(tensor.values, groups)
+
+    def place(x: Array) -> Array:
+        return write_rows(jnp.zeros_like(x), firsts, x)
+
+    return place(sums), place(firsts >= 0)
+
+
+def _coalesce_slices(
+    slices: IndexedSlices, capacity: int | None, on_error: OnError
+) -> IndexedSlices:
+    groups = group(slices.indices[:, None], slices.shape[:1])
+    # No more rows can be touched than there are.
+    bound = min(slices.capacity, slices.shape[0])
+    size = choose_capacity(groups.size, bound, capacity)
+    return guard_overflow(_sum_rows(slices, groups, size), groups.size, bound, on_error)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _sum_rows(slices: IndexedSlices, groups: Groups, size: int) -> IndexedSlices:
+    _, values, sources, weights = slices._terms
+    pattern = Pattern(
+        groups.numbers, groups.order if sources is None else take_rows(sources, groups.order)
+    )
+    sums = spmm(
+        None if weights is None else take_rows(weights, groups.order), values, pattern, size
+    )
+    ids = take_rows(groups.distinct_keys()[:, 0], jnp.arange(size, dtype=np.int32), PADDING)
+    return IndexedSlices._from_terms(RowTerms(ids, sums), slices.shape)
+
+
+def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> SparseTensor:
+    """Permutes the axes; by default, reverses them.
+
+    The slots keep their order, so this costs no sort; `reorder` gives TensorFlow's order. A
+    prepared matrix stays prepared.
+
+    Examples:
+        >>> jsparse.transpose(jsparse.SparseTensor([[0, 2]], [5.0], (1, 3)))
+        SparseTensor(float32[3, 1], capacity=1, {(2, 0): 5.0})
+    """
+    rank = require_sparse(sp_input, "sp_input").ndim
+    axes = range(rank)[::-1] if perm is None else [as_axis(axis, rank, "perm") for axis in perm]
+    if sorted(axes) != list(range(rank)):
+        raise ValueError(f"`perm` is {list(axes)}, but must name each of the {rank} axes once.")
+    if list(axes) == list(range(rank)):
+        return sp_input
+    return SparseTensor._unchecked(
+        _pick_columns(sp_input.indices, tuple(axes)),
+        sp_input.values,
+        tuple(sp_input.shape[axis] for axis in axes),
+        sp_input._layouts and sp_input._layouts[::-1],
+    )
+
+
+@functools.partial(jax.jit, static_argnames="columns")
+def _pick_columns(indices: Array, columns: tuple[int, ...]) -> Array:
+    return jnp.stack([indices[:, column] for column in columns], axis=1)
+
+
+def prepare(sp_input: SparseTensor) -> SparseTensor:
+    """Sorts a matrix and adds its compressed rows and columns, for use in many products.
+
+    Products and their gradients then need no sorting. The result is still a `SparseTensor`, with
+    the slots of `reorder(sp_input)`; `with_values` and `transpose` keep it prepared. It takes
+    about three more integers a slot, and compiles separately from an unprepared one.
+
+    Examples:
+        >>> a = jsparse.prepare(jsparse.SparseTensor([[1, 0], [0, 1]], [2.0, 3.0], (2, 2)))
+        >>> print(a.is_prepared, a @ jnp.array([1.0, 10.0]))
+        True [30.  2.]
+    """
+    if require_sparse(sp_input, "sp_input").ndim != 2:
+        raise ValueError(
+            f"`sp_input` has shape {sp_input.shape}, but only a matrix can be prepared."
+        )
+    return _prepare(sp_input)
+
+
+@jax.jit
+def _prepare(matrix: SparseTensor) -> SparseTensor:
+    matrix = reorder(matrix)
+    (rows, cols), (num_rows, num_cols) = matrix.indices.T, matrix.shape
+    by_row = compress(rows, cols, num_rows, num_cols)._replace(slots=None)
+    by_col = compress(cols, rows, num_cols, num_rows)
+    return SparseTensor._unchecked(matrix.indices, matrix.values, matrix.shape, (by_row, by_col))
+
+
+def is_known_sorted(tensor: SparseTensor) -> bool:
+    """Whether the slots are in row-major order by construction: prepared, and not transposed."""
+    return tensor.is_prepared and tensor._layouts[0].slots is None
+
+
+def pattern_of(matrix: SparseTensor) -> Pattern:
+    """A matrix's slots for the kernels."""
+    return Pattern(matrix.indices[:, 0], matrix.indices[:, 1], *(matrix._layouts or ()))

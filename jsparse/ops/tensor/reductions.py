@@ -1,0 +1,229 @@
+"""Reductions over the axes of a tensor, and the softmax along its last."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.capacity import compact, fit
+from jsparse._core.checks import as_axes, require_rank, require_real, require_sparse
+from jsparse._core.failures import OnError
+from jsparse._core.indexing import PADDING, flatten_coordinates, take_rows
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.axis_sums.kernel import axis_sums
+from jsparse.kernels.group.kernel import MOST_SLOTS, group
+from jsparse.kernels.products.kernel import sum_by_row
+from jsparse.ops.embedding.segments import segment_extreme, segment_softmax
+from jsparse.ops.tensor.dense import to_dense
+from jsparse.ops.tensor.elementwise import astype
+from jsparse.ops.tensor.ordering import sum_duplicates, sum_in_place
+from jsparse.ops.tensor.shapes import expand_dims
+from jsparse.ops.tensor.slots import all_coordinates, project
+
+Axes = tuple[int, ...]
+
+
+def reduce_sum(
+    sp_input: SparseTensor,
+    axis: Any = None,
+    keepdims: bool | None = None,
+    output_is_sparse: bool = False,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> Any:
+    """Sums over some axes. Booleans are counted.
+
+    Args:
+        sp_input: A tensor.
+        axis: An axis or several, negative ones too. None means all, and an empty list none.
+        keepdims: Keeps the reduced axes, with length one.
+        output_is_sparse: Returns a coalesced `SparseTensor`, with an entry for each slice that has
+            any, in place of a dense array.
+        capacity: A sparse result's number of slots. By default it is exact, and under `jit` the
+            smaller of the input's capacity and the result's size.
+        on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[0, 0], [0, 2], [2, 1]], [1.0, 2.0, 4.0], (3, 3))
+        >>> print(jsparse.reduce_sum(a, axis=1))
+        [3. 0. 4.]
+    """
+    return _reduce("sum", sp_input, axis, keepdims, output_is_sparse, capacity, on_error)
+
+
+def reduce_max(
+    sp_input: SparseTensor,
+    axis: Any = None,
+    keepdims: bool | None = None,
+    output_is_sparse: bool = False,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> Any:
+    """The largest entry over some axes. For the arguments, see `reduce_sum`.
+
+    As in TensorFlow, implicit zeros do not count, and a slice without entries gives zero. Ties
+    share the gradient equally.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[0, 0], [0, 2]], [-3.0, -1.0], (2, 3))
+        >>> print(jsparse.reduce_max(a, axis=1))
+        [-1.  0.]
+    """
+    return _reduce("max", sp_input, axis, keepdims, output_is_sparse, capacity, on_error)
+
+
+def reduce_min(
+    sp_input: SparseTensor,
+    axis: Any = None,
+    keepdims: bool | None = None,
+    output_is_sparse: bool = False,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> Any:
+    """The smallest entry over some axes. See `reduce_max`.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[0, 0], [0, 2]], [3.0, 1.0], (2, 3))
+        >>> print(jsparse.reduce_min(a, axis=1))
+        [1. 0.]
+    """
+    return _reduce("min", sp_input, axis, keepdims, output_is_sparse, capacity, on_error)
+
+
+def reduce_sum_sparse(
+    sp_input: SparseTensor,
+    reduction_axes: Any = None,
+    keep_dims: bool = False,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> SparseTensor:
+    """`reduce_sum` with a sparse result, except that an empty list of axes also means all.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[0, 0], [2, 1]], [1.0, 4.0], (3, 3))
+        >>> jsparse.reduce_sum_sparse(a, [], keep_dims=True)
+        SparseTensor(float32[1, 1], capacity=1, {(0, 0): 5.0})
+    """
+    axes = _all_if_empty(sp_input, reduction_axes)
+    return _reduce("sum", sp_input, axes, keep_dims, True, capacity, on_error)
+
+
+def reduce_max_sparse(
+    sp_input: SparseTensor,
+    reduction_axes: Any = None,
+    keep_dims: bool = False,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> SparseTensor:
+    """`reduce_max` with a sparse result, except that an empty list of axes also means all.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[0, 0], [2, 1]], [1.0, 4.0], (3, 3))
+        >>> jsparse.reduce_max_sparse(a, 1)
+        SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 4.0})
+    """
+    axes = _all_if_empty(sp_input, reduction_axes)
+    return _reduce("max", sp_input, axes, keep_dims, True, capacity, on_error)
+
+
+def _all_if_empty(tensor: SparseTensor, axes: Any) -> tuple[int, ...] | None:
+    rank = require_sparse(tensor, "sp_input").ndim
+    return None if axes is None else as_axes(axes, rank, "reduction_axes") or None
+
+
+def _reduce(
+    kind: str,
+    tensor: SparseTensor,
+    axis: Any,
+    keepdims: bool | None,
+    is_sparse: bool,
+    capacity: int | None,
+    on_error: OnError,
+) -> Any:
+    rank = require_sparse(tensor, "sp_input").ndim
+    if kind != "sum":
+        require_real(tensor, "sp_input")
+    axes = tuple(range(rank)) if axis is None else as_axes(axis, rank)
+    kept = tuple(k for k in range(rank) if k not in axes)
+    shape = tuple(
+        n if k in kept else 1 for k, n in enumerate(tensor.shape) if keepdims or k in kept
+    )
+    if kind == "sum" and tensor.dtype == bool:
+        tensor = astype(tensor, np.int32)
+    if not is_sparse:
+        return _to_array(tensor, kind, kept, shape)
+    result, count = _to_tensor(tensor, kind, kept, shape)
+    return fit(result, count, capacity, on_error, tensor.capacity)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _to_array(tensor: SparseTensor, kind: str, kept: Axes, shape: tuple[int, ...]) -> Array:
+    if math.prod(shape) > MOST_SLOTS:
+        return to_dense(_to_tensor(tensor, kind, kept, shape)[0])
+    return _flat_result(tensor, kind, kept)[0].reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _to_tensor(
+    tensor: SparseTensor, kind: str, kept: Axes, shape: tuple[int, ...]
+) -> tuple[SparseTensor, Array]:
+    if math.prod(shape) <= max(1, tensor.capacity):  # No larger than the input, and needs no sort.
+        dense, has_terms = _flat_result(tensor, kind, kept)
+        coordinates = all_coordinates(shape).astype(tensor.indices.dtype)
+        return compact(SparseTensor._unchecked(coordinates, dense, shape), has_terms)
+    terms = project(tensor if kind == "sum" else sum_duplicates(tensor)[0], kept)
+    for axis in range(tensor.ndim) if len(shape) == tensor.ndim else ():
+        terms = terms if axis in kept else expand_dims(terms, axis)
+    if kind == "sum":
+        return sum_duplicates(terms)
+    groups = group(terms.indices, shape)
+    values = take_rows(terms.values, groups.order)
+    extremes = segment_extreme(values, groups.numbers, len(values), kind == "max", 0)
+    return SparseTensor._unchecked(groups.distinct_keys(), extremes, shape), groups.size
+
+
+def _flat_result(tensor: SparseTensor, kind: str, kept: Axes) -> tuple[Array, Array]:
+    """The dense result as a vector, and which of its elements have any terms."""
+    if kind == "sum":
+        return axis_sums(tensor.indices, tensor.values, tensor.shape, kept)
+    values, is_first = sum_in_place(tensor)
+    rest = project(tensor, kept)
+    places = jnp.where(is_first, flatten_coordinates(rest.indices, rest.shape), PADDING)
+    size = math.prod(rest.shape)
+    has_terms = sum_by_row(jnp.ones(len(places), np.float32), places, size) > 0
+    return segment_extreme(values, places, size, kind == "max", 0), has_terms
+
+
+def softmax(sp_input: SparseTensor) -> SparseTensor:
+    """The softmax over the entries along the last axis. Implicit zeros take no part.
+
+    The slots stay, and a prepared matrix stays prepared. Duplicates are summed first, into the
+    first of their slots.
+
+    Examples:
+        >>> jsparse.softmax(jsparse.SparseTensor([[0, 0], [0, 2]], [7.0, 7.0], (2, 3)))
+        SparseTensor(float32[2, 3], capacity=2, {(0, 0): 0.5, (0, 2): 0.5})
+    """
+    require_rank(require_sparse(sp_input, "sp_input"), "sp_input", 2)
+    require_real(sp_input, "sp_input")
+    return sp_input.with_values(_softmax(sp_input))
+
+
+@jax.jit
+def _softmax(tensor: SparseTensor) -> Array:
+    values, is_first = sum_in_place(tensor)
+    rows, shape = tensor.indices[:, :-1], tensor.shape[:-1]
+    if (count := math.prod(shape)) <= tensor.capacity:
+        ids = flatten_coordinates(rows, shape)
+    else:
+        ids, count = group(rows, shape).numbers_by_slot(), tensor.capacity
+    return segment_softmax(values, jnp.where(is_first, ids, PADDING), count)

@@ -1,0 +1,222 @@
+"""Ops that drop entries, or add them to empty rows."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.capacity import (
+    choose_capacity,
+    compact,
+    fit,
+    guard_overflow,
+    take_slots,
+    trim,
+    true_positions,
+)
+from jsparse._core.checks import as_dense, as_scalar, require_sparse
+from jsparse._core.failures import OnError
+from jsparse._core.indexing import PADDING, as_indices, in_range, take_rows
+from jsparse._core.slices import IndexedSlices, RowTerms
+from jsparse._core.strings import as_strings, decode, is_text, moves_strings, number_in_order
+from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.group.kernel import group
+from jsparse.kernels.products.kernel import sum_by_row
+from jsparse.ops.tensor.ordering import sum_in_place
+from jsparse.ops.tensor.slots import as_slots, join_slots, match, project, relocate
+
+
+@moves_strings
+def retain(
+    sp_input: SparseTensor,
+    to_retain: Any,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> SparseTensor:
+    """Keeps some entries, in their order.
+
+    Args:
+        sp_input: A tensor.
+        to_retain: A boolean for each slot, padding included.
+        capacity: The result's number of slots. By default it is exact, and under `jit` that of
+            the input.
+        on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[0], [2]], [-1.0, 5.0], (3,))
+        >>> jsparse.retain(a, a.values > 0)
+        SparseTensor(float32[3], capacity=1, {(2,): 5.0})
+    """
+    slots, keep = require_sparse(sp_input, "sp_input").capacity, as_dense(to_retain, "to_retain")
+    if keep.shape != (slots,) or (keep.dtype != bool and slots):
+        raise ValueError(
+            f"`to_retain` is {keep.dtype}{list(keep.shape)}, but must be bool[{slots}]: one "
+            "boolean for each slot of `sp_input`, padding included."
+        )
+    return trim(_retain(sp_input, keep), capacity, on_error)
+
+
+@jax.jit
+def _retain(tensor: SparseTensor, keep: Array) -> SparseTensor:
+    return relocate(tensor, tensor.indices, tensor.shape, keep.astype(bool))
+
+
+def drop_zeros(
+    sp_input: SparseTensor, *, capacity: int | None = None, on_error: OnError = "raise"
+) -> SparseTensor:
+    """Sums duplicates, then drops the entries that are zero or an empty string. See `retain`.
+
+    Examples:
+        >>> jsparse.drop_zeros(jsparse.SparseTensor([[0], [2]], [0.0, 5.0], (3,)))
+        SparseTensor(float32[3], capacity=1, {(2,): 5.0})
+    """
+    if not is_text(require_sparse(sp_input, "sp_input")):
+        sp_input = sp_input.with_values(sum_in_place(sp_input)[0])
+    return retain(sp_input, sp_input.values.astype(bool), capacity=capacity, on_error=on_error)
+
+
+def mask(
+    a: IndexedSlices, mask_indices: Any, *, capacity: int | None = None, on_error: OnError = "raise"
+) -> IndexedSlices:
+    """The slices whose ids are not among `mask_indices`, in their order. See `retain`.
+
+    Examples:
+        >>> jsparse.mask(jsparse.IndexedSlices([1.0, 2.0, 3.0], [4, 7, 4], (9,)), [4])
+        IndexedSlices(float32[9], capacity=1, indices=[7])
+    """
+    if not isinstance(a, IndexedSlices):
+        raise TypeError(
+            f"`a` must be IndexedSlices, but is a {type(a).__name__}. To drop entries of a "
+            "SparseTensor, use jsparse.retain."
+        )
+    keep, count = _unmasked(a.indices, as_indices(mask_indices, "mask_indices"), a.shape[0])
+    kept = _keep_slices(a, keep, choose_capacity(count, a.capacity, capacity))
+    return guard_overflow(kept, count, a.capacity, on_error)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _unmasked(ids: Array, masked: Array, height: int) -> tuple[Array, Array]:
+    found = match(masked.reshape(masked.size, 1), ids[:, None], (height,))
+    keep = in_range(ids, height) & (found.counts == 0)
+    return keep, keep.sum(dtype=np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _keep_slices(slices: IndexedSlices, keep: Array, size: int) -> IndexedSlices:
+    slots = true_positions(keep, size)
+    ids, values, sources, weights = slices._terms
+    terms = RowTerms(
+        take_rows(ids, slots, PADDING),
+        take_rows(values, slots) if sources is None else values,
+        None if sources is None else take_rows(sources, slots),
+        None if weights is None else take_rows(weights, slots),
+    )
+    return IndexedSlices._from_terms(terms, slices.shape)
+
+
+def setdiff1d(
+    x: Any,
+    y: Any,
+    index_dtype: Any = np.int32,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> tuple[Any, Array]:
+    """The elements of the vector `x` that are not in the vector `y`, in order and with repeats.
+
+    Args:
+        x: Numbers or strings.
+        y: Likewise.
+        index_dtype: The dtype of the positions.
+        capacity: The results' length. By default it is exact, and under `jit` that of `x`.
+        on_error: If they do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+
+    Returns:
+        The elements, and their positions in `x`. Spare places hold 0 and -1.
+
+    Examples:
+        >>> print(*jsparse.setdiff1d([5, 1, 5, 3], [1]))
+        [5 5 3] [0 2 3]
+    """
+    if (strings := as_strings(x)) is not None and strings.ndim == np.ndim(y) == 1:
+        vocabulary, codes = number_in_order(np.array([*strings, *y], object))
+        x, y = np.split(codes, [len(strings)])
+        codes, positions = setdiff1d(x, y, index_dtype, capacity=capacity, on_error=on_error)
+        return decode(vocabulary, codes), positions
+    x, y = as_dense(x, "x"), as_dense(y, "y")
+    if x.ndim != 1 or y.ndim != 1:
+        raise ValueError(f"`x` has shape {x.shape} and `y` {y.shape}, but both must be vectors.")
+    absent, count = _absent(x, y)
+    kept = fit(absent, count, capacity, on_error)
+    return kept.values, kept.indices[:, 0].astype(index_dtype)
+
+
+@jax.jit
+def _absent(x: Array, y: Array) -> tuple[SparseTensor, Array]:
+    is_absent = ~jnp.isin(x, y, method="binary_search") if len(y) else None
+    return compact(as_slots(x, "x"), is_absent)
+
+
+def fill_empty_rows(
+    sp_input: SparseTensor,
+    default_value: Any,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> tuple[SparseTensor, Array]:
+    """Gives each row of a matrix that has no entries one, in column 0.
+
+    Args:
+        sp_input: A matrix.
+        default_value: The scalar or string that the new entries hold.
+        capacity: The result's number of slots. By default it is exact, and under `jit` that of
+            the input plus the number of rows.
+        on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+
+    Returns:
+        The matrix, sorted stably by row, and a boolean for each row that says if it was empty.
+
+    Examples:
+        >>> filled, empty = jsparse.fill_empty_rows(jsparse.SparseTensor([[1, 1]], [5], (2, 2)), 9)
+        >>> print(filled, empty)
+        SparseTensor(int32[2, 2], capacity=2, {(0, 0): 9, (1, 1): 5}) [ True False]
+    """
+    shape = require_sparse(sp_input, "sp_input").shape
+    if len(shape) != 2 or (shape[0] and not shape[1]):
+        raise ValueError(
+            f"`sp_input` has shape {shape}, but must be a matrix that has a column 0 to fill. "
+            "Use jsparse.reshape or reset_shape."
+        )
+    default: Any
+    if isinstance(default_value, str | bytes):
+        default = np.array([default_value], object)
+    else:
+        default = as_scalar(default_value, "default_value")[None]
+    # As a tensor, so that a string is encoded along with the others.
+    return _fill_empty_rows(sp_input, SparseTensor([[0]], default, (1,)), capacity, on_error)
+
+
+@moves_strings
+def _fill_empty_rows(
+    tensor: SparseTensor, default: SparseTensor, capacity: int | None, on_error: OnError
+) -> tuple[SparseTensor, Array]:
+    filled, is_empty, count = _with_fillers(tensor, default.values)
+    return fit(filled, count, capacity, on_error), is_empty
+
+
+@jax.jit
+def _with_fillers(tensor: SparseTensor, default: Array) -> tuple[SparseTensor, Array, Array]:
+    height = tensor.shape[0]
+    own_rows = project(tensor, [0]).indices[:, 0]
+    is_empty = sum_by_row(jnp.ones(tensor.capacity, np.float32), own_rows, height) == 0
+    rows = jnp.where(is_empty, jnp.arange(height, dtype=np.int32), PADDING)
+    indices = jnp.stack([rows, jnp.zeros_like(rows)], axis=1)
+    values = jnp.broadcast_to(default.astype(tensor.dtype), (height,))
+    joined = join_slots([tensor, SparseTensor._unchecked(indices, values, tensor.shape)])
+    groups = group(project(joined, [0]).indices, (height,))
+    slots = jnp.where(groups.numbers >= 0, groups.order, PADDING)
+    return take_slots(joined, slots), is_empty, groups.starts[-1]

@@ -1,0 +1,207 @@
+"""Ops that give the entries new coordinates. None of them sorts, and the slots keep their order."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.checks import as_axes, as_axis, require_same_shape, require_sparse
+from jsparse._core.indexing import all_in_range, is_concrete
+from jsparse._core.strings import moves_strings
+from jsparse._core.tensor import SparseTensor, as_lengths, as_shape
+from jsparse._core.wide_integers import multiply_add_divmod
+from jsparse.ops.tensor.slots import index_dtype, join_slots, project, relocate, stack_columns
+
+
+@moves_strings
+def concat(
+    axis: int, sp_inputs: Sequence[SparseTensor], expand_nonconcat_dims: bool = False
+) -> SparseTensor:
+    """Joins tensors along an axis. Their slots are put end to end.
+
+    Args:
+        axis: The axis, which may be negative.
+        sp_inputs: Tensors whose other axes have the same lengths.
+        expand_nonconcat_dims: Lets those lengths differ, and takes the largest.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[1]], [5.0], (2,))
+        >>> jsparse.concat(0, [a, a])
+        SparseTensor(float32[4], capacity=2, {(1,): 5.0, (3,): 5.0})
+    """
+    shapes = [tensor.shape for tensor in _as_tensors(sp_inputs)]
+    axis = as_axis(axis, len(shapes[0]))
+    others = {shape[:axis] + shape[axis + 1 :] for shape in shapes}
+    if len(set(map(len, shapes))) > 1 or (len(others) > 1 and not expand_nonconcat_dims):
+        raise ValueError(
+            f"`sp_inputs` have the shapes {shapes}, but may differ only on axis {axis}. For equal "
+            "ranks, expand_nonconcat_dims=True takes the largest lengths."
+        )
+    return _concat(list(sp_inputs), axis)
+
+
+def _as_tensors(tensors: Any) -> Sequence[SparseTensor]:
+    if not isinstance(tensors, list | tuple) or not tensors:
+        raise TypeError(f"`sp_inputs` must be a list of one or more tensors, but is {tensors!r}.")
+    return [require_sparse(x, f"sp_inputs[{number}]") for number, x in enumerate(tensors)]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _concat(tensors: list[SparseTensor], axis: int) -> SparseTensor:
+    by_axis = list(zip(*(tensor.shape for tensor in tensors), strict=True))
+    shape = tuple(sum(x) if k == axis else max(x) for k, x in enumerate(by_axis))
+    dtype = index_dtype([shape[axis]], *(tensor.indices for tensor in tensors))
+    offsets = np.zeros((len(tensors), 1, len(shape)), dtype)
+    offsets[1:, 0, axis] = np.cumsum(by_axis[axis][:-1])
+    moved = zip(tensors, offsets, strict=True)
+    return join_slots([relocate(x, x.indices.astype(dtype) + step, shape) for x, step in moved])
+
+
+def stack(sp_inputs: Sequence[SparseTensor], axis: int = 0) -> SparseTensor:
+    """Joins tensors of one shape along a new axis. Their slots are put end to end.
+
+    Examples:
+        >>> a = jsparse.SparseTensor([[1]], [5.0], (3,))
+        >>> jsparse.stack([a, a])
+        SparseTensor(float32[2, 3], capacity=2, {(0, 1): 5.0, (1, 1): 5.0})
+    """
+    for number, tensor in enumerate(_as_tensors(sp_inputs)):
+        require_same_shape(sp_inputs[0], tensor, "sp_inputs[0]", f"sp_inputs[{number}]")
+    return concat(axis, [expand_dims(tensor, axis) for tensor in sp_inputs])
+
+
+def expand_dims(sp_input: SparseTensor, axis: int | None = None) -> SparseTensor:
+    """Inserts an axis of length one; by default, at the end.
+
+    Examples:
+        >>> jsparse.expand_dims(jsparse.SparseTensor([[2]], [5.0], (3,)), 0)
+        SparseTensor(float32[1, 3], capacity=1, {(0, 2): 5.0})
+    """
+    shape = require_sparse(sp_input, "sp_input").shape
+    axis = as_axis(-1 if axis is None else axis, len(shape) + 1)
+    indices = _insert_zeros(sp_input.indices, axis)
+    return SparseTensor._unchecked(indices, sp_input.values, (*shape[:axis], 1, *shape[axis:]))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _insert_zeros(indices: Array, axis: int) -> Array:
+    zeros = jnp.zeros((len(indices), 1), indices.dtype)
+    return jnp.concatenate([indices[:, :axis], zeros, indices[:, axis:]], axis=1)
+
+
+@moves_strings
+def squeeze(sp_input: SparseTensor, axis: Any = None) -> SparseTensor:
+    """Removes these axes of length one; by default, all of them.
+
+    Examples:
+        >>> jsparse.squeeze(jsparse.SparseTensor([[0, 2]], [5.0], (1, 3)))
+        SparseTensor(float32[3], capacity=1, {(2,): 5.0})
+    """
+    shape = require_sparse(sp_input, "sp_input").shape
+    ones = tuple(k for k, length in enumerate(shape) if length == 1)
+    axes = ones if axis is None else as_axes(axis, len(shape))
+    if not set(axes) <= set(ones):
+        raise ValueError(
+            f"`axis` is {axis}, but of shape {shape} only the axes {list(ones)} have length one."
+        )
+    return _project(sp_input, tuple(k for k in range(len(shape)) if k not in axes))
+
+
+_project = jax.jit(project, static_argnums=1)
+
+
+@moves_strings
+def reset_shape(sp_input: SparseTensor, new_shape: Sequence[int] | None = None) -> SparseTensor:
+    """The same entries in a larger shape, or by default in the smallest that holds them.
+
+    The default depends on the data, so it does not work under `jit`.
+
+    Examples:
+        >>> jsparse.reset_shape(jsparse.SparseTensor([[0, 2]], [5.0], (9, 9)))
+        SparseTensor(float32[1, 3], capacity=1, {(0, 2): 5.0})
+    """
+    old = require_sparse(sp_input, "sp_input").shape
+    if new_shape is not None:
+        shape = as_shape(new_shape, "new_shape")
+        if len(shape) != len(old) or any(map(operator.lt, shape, old)):
+            raise ValueError(
+                f"`new_shape` is {shape}, but must have the rank of {old} and no shorter axis. "
+                "To cut entries off, use jsparse.slice."
+            )
+    elif is_concrete(sp_input.indices):
+        indices = np.asarray(sp_input.indices)
+        largest = indices[all_in_range(indices, old)].max(axis=0, initial=-1)
+        shape = tuple(coordinate + 1 for coordinate in largest.tolist())
+    else:
+        raise ValueError("`sp_input` is traced, so its smallest shape is unknown. Pass new_shape.")
+    return _relocate(sp_input, sp_input.indices, shape)
+
+
+_relocate = jax.jit(relocate, static_argnums=2)
+
+
+@moves_strings
+def reshape(sp_input: SparseTensor, shape: Sequence[int]) -> SparseTensor:
+    """The same elements, in row-major order, in another shape. One length may be -1.
+
+    The number of elements may exceed what the indices' dtype holds; only each length must fit.
+
+    Examples:
+        >>> jsparse.reshape(jsparse.SparseTensor([[1, 2]], [5.0], (2, 3)), [3, -1])
+        SparseTensor(float32[3, 2], capacity=1, {(2, 1): 5.0})
+    """
+    old = require_sparse(sp_input, "sp_input").shape
+    asked = as_lengths(shape, "shape")
+    known = math.prod(length for length in asked if length != -1)
+    inferred = math.prod(old) // known if known > 0 and asked.count(-1) == 1 else -1
+    new = tuple(inferred if length == -1 else length for length in asked)
+    if math.prod(new) != math.prod(old) or min(new, default=0) < 0:
+        raise ValueError(
+            f"`shape` is {asked}, which does not give one way to hold the {math.prod(old)} "
+            f"elements of shape {old}. At most one length may be -1."
+        )
+    return sp_input if new == old else _reshape(sp_input, new)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reshape(tensor: SparseTensor, shape: tuple[int, ...]) -> SparseTensor:
+    dtype = index_dtype([*tensor.shape, *shape], tensor.indices)
+    unsigned = tensor.indices.astype(f"uint{8 * dtype.itemsize}")
+    columns = [jnp.zeros(tensor.capacity, unsigned.dtype)] * len(shape)
+    for old, new in () if 0 in shape else _blocks(tensor.shape, shape):
+        columns[new] = _change_radix(list(unsigned.T[old]), tensor.shape[old], shape[new])
+    return relocate(tensor, stack_columns(columns, unsigned).astype(dtype), shape)
+
+
+def _blocks(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[tuple[slice, slice]]:
+    """The shortest runs of axes that hold equally many elements, and so reshape on their own."""
+
+    def ends(shape: tuple[int, ...]) -> dict[int, int]:
+        sizes = itertools.accumulate(shape, operator.mul, initial=1)
+        return {size: end for end, size in enumerate(sizes)}
+
+    old_ends, new_ends = ends(old), ends(new)
+    for begin, end in itertools.pairwise(sorted(old_ends.keys() & new_ends.keys())):
+        yield slice(old_ends[begin], old_ends[end]), slice(new_ends[begin], new_ends[end])
+
+
+def _change_radix(columns: list[Array], old: tuple[int, ...], new: tuple[int, ...]) -> list[Array]:
+    """Horner's rule on a number whose digits have the radices `new`, so that nothing overflows."""
+    number = columns[0].dtype.type
+    digits = [jnp.zeros_like(columns[0])] * len(new)
+    if math.prod(old) <= np.iinfo(number).max:  # The position fits in one word.
+        position = digits[0]
+        for column, length in zip(columns, old, strict=True):
+            position = position * number(length) + column
+        columns, old = [position], (0,)
+    for carry, length in zip(columns, old, strict=True):
+        for k in reversed(range(len(new))):
+            carry, digits[k] = multiply_add_divmod(digits[k], length, carry, new[k])
+    return digits

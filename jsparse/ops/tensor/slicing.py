@@ -1,0 +1,282 @@
+"""Parts of a tensor, picked by coordinates: ranges, ids, and `tensor[...]`."""
+
+import builtins
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jsparse._core.capacity import choose_expanded_capacity, guard_overflow, take_slots, trim
+from jsparse._core.checks import as_axis, as_ids, as_size, require_sparse
+from jsparse._core.failures import OnError
+from jsparse._core.indexing import PADDING, all_in_range, is_concrete, take_rows
+from jsparse._core.strings import moves_strings
+from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse.ops.tensor.dense import to_dense
+from jsparse.ops.tensor.shapes import expand_dims
+from jsparse.ops.tensor.slots import (
+    Matches,
+    all_coordinates,
+    expand_counts,
+    index_dtype,
+    match,
+    project,
+    relocate,
+    total_count,
+)
+
+_WHOLE = builtins.slice(None)
+
+
+@moves_strings
+def slice(
+    sp_input: SparseTensor,
+    start: Sequence[int],
+    size: Sequence[int],
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> SparseTensor:
+    """The entries in a box, which is clipped to the tensor.
+
+    Args:
+        sp_input: A tensor.
+        start: The box's first coordinate on each axis. Static.
+        size: Its length on each axis. Static.
+        capacity: The result's number of slots. By default it is exact, and under `jit` that of
+            the input.
+        on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+
+    Examples:
+        >>> jsparse.slice(jsparse.SparseTensor([[0], [3]], [1.0, 5.0], (4,)), [2], [9])
+        SparseTensor(float32[2], capacity=1, {(1,): 5.0})
+    """
+    shape = require_sparse(sp_input, "sp_input").shape
+    start, size = as_shape(start, "start"), as_shape(size, "size")
+    if not len(start) == len(size) == len(shape):
+        raise ValueError(
+            f"`start` is {start} and `size` is {size}, but each needs one number for every axis "
+            f"of shape {shape}."
+        )
+    cuts = [builtins.slice(first, first + n) for first, n in zip(start, size, strict=True)]
+    return trim(_cut(sp_input, cuts), capacity, on_error)
+
+
+@moves_strings
+def split(
+    sp_input: SparseTensor,
+    num_split: int,
+    axis: int,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> list[SparseTensor]:
+    """Cuts an axis into `num_split` pieces. If they cannot be equal, the first are one longer.
+
+    `capacity` and `on_error` hold for each piece; see `slice`.
+
+    Examples:
+        >>> [piece.shape for piece in jsparse.split(jsparse.eye(5), 2, axis=0)]
+        [(3, 5), (2, 5)]
+    """
+    axis = as_axis(axis, require_sparse(sp_input, "sp_input").ndim)
+    length = sp_input.shape[axis]
+    if not 1 <= as_size(num_split, "num_split") <= length:
+        raise ValueError(
+            f"`num_split` is {num_split}, but must be from 1 to {length}, the axis's length."
+        )
+    short, longer = divmod(length, num_split)
+    ends = [piece * short + min(piece, longer) for piece in range(num_split + 1)]
+    return [
+        trim(_cut(sp_input, [*[_WHOLE] * axis, builtins.slice(*span)]), capacity, on_error)
+        for span in itertools.pairwise(ends)
+    ]
+
+
+def _cut(tensor: SparseTensor, cuts: Sequence[builtins.slice]) -> SparseTensor:
+    """Applies slices to the leading axes. Entries outside them become padding."""
+    cuts = [*cuts, *[_WHOLE] * (tensor.ndim - len(cuts))]
+    ranges = [range(length)[cut] for length, cut in zip(tensor.shape, cuts, strict=True)]
+    starts = [max(span.start, 0) for span in ranges]
+    steps = tuple(span.step if len(span) > 1 else 1 for span in ranges)
+    dtype = index_dtype([*starts, *map(abs, steps)], tensor.indices)
+    # The starts are not static, so that a loop over equal slices compiles once.
+    return _shifted(tensor, np.array([starts], dtype), steps, tuple(map(len, ranges)))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _shifted(
+    tensor: SparseTensor, starts: Array, steps: tuple[int, ...], shape: tuple[int, ...]
+) -> SparseTensor:
+    offsets = tensor.indices.astype(starts.dtype) - starts
+    indices, remainders = jnp.divmod(offsets, np.array([steps], starts.dtype))
+    is_inside = all_in_range(indices, shape) & (remainders == 0).all(axis=1)
+    return relocate(tensor, indices, shape, is_inside)
+
+
+@moves_strings
+def gather(
+    sp_input: SparseTensor,
+    indices: Any,
+    axis: int = 0,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> SparseTensor:
+    """Picks slices along an axis, like `jnp.take`. For a prepared matrix this needs no sort.
+
+    Args:
+        sp_input: A tensor.
+        indices: Ids of any shape, which takes the place of the axis. They may repeat. A negative
+            one is padding, and gives an empty slice.
+        axis: The axis, which may be negative.
+        capacity: The result's number of slots. By default it is exact. Under `jit` it is enough
+            for full slices without repeated coordinates, which is often far more than is needed.
+        on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
+
+    Examples:
+        >>> jsparse.gather(jsparse.eye(3), [2, 2])
+        SparseTensor(float32[2, 3], capacity=2, {(0, 2): 1.0, (1, 2): 1.0})
+    """
+    axis = as_axis(axis, require_sparse(sp_input, "sp_input").ndim)
+    return _gather(sp_input, {axis: indices}, axis, capacity, on_error)
+
+
+def _gather(
+    tensor: SparseTensor,
+    ids_by_axis: dict[int, Any],
+    position: int,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> SparseTensor:
+    """Replaces some axes by the broadcast shape of their ids, which goes to `position`."""
+    axes = tuple(ids_by_axis)
+    ids = [
+        as_ids(data, tensor.shape[axis], "indices", f"the length of axis {axis}")
+        for axis, data in ids_by_axis.items()
+    ]
+    shape = np.broadcast_shapes(*(x.shape for x in ids))
+    if not shape:
+        return trim(_at_scalars(tensor, ids, axes), capacity, on_error)
+    matches, count = _find(tensor, ids, axes)
+    slice_size = math.prod(n for axis, n in enumerate(tensor.shape) if axis not in axes)
+    bound = tensor.capacity * _most_repeats(list(ids_by_axis.values()), shape)
+    size = choose_expanded_capacity(count, math.prod(shape) * slice_size, bound, capacity)
+    result = _copy_matches(tensor, matches, axes, shape, position, size)
+    return guard_overflow(result, count, bound, on_error)
+
+
+def _most_repeats(ids: list[Any], shape: tuple[int, ...]) -> int:
+    """How often an entry can be picked."""
+    if not is_concrete(ids):
+        return math.prod(shape)
+    queries = np.stack([np.broadcast_to(x, shape).ravel() for x in ids], axis=1)
+    return int(np.unique(queries, axis=0, return_counts=True)[1].max(initial=0))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _at_scalars(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> SparseTensor:
+    dtype = index_dtype((), tensor.indices, *ids)
+    wanted = jnp.stack([x.astype(dtype) for x in ids])
+    is_wanted = (tensor.indices[:, np.array(axes)].astype(dtype) == wanted[None]).all(axis=1)
+    return project(tensor, [axis for axis in range(tensor.ndim) if axis not in axes], is_wanted)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _find(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> tuple[Matches, Array]:
+    dtype = index_dtype((), *ids)
+    queries = jnp.stack([x.astype(dtype).ravel() for x in jnp.broadcast_arrays(*ids)], axis=1)
+    if tensor.is_prepared and len(axes) == 1:
+        offsets, _, order = tensor._layouts[axes[0]]
+        order = jnp.arange(tensor.capacity, dtype=np.int32) if order is None else order
+        starts, ends = (take_rows(x, queries[:, 0]) for x in (offsets[:-1], offsets[1:]))
+        matches = Matches(order, starts, ends - starts)
+    else:
+        keys = project(tensor, axes)
+        matches = match(keys.indices, queries, keys.shape)
+    return matches, total_count(matches.counts)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _copy_matches(
+    tensor: SparseTensor,
+    matches: Matches,
+    axes: tuple[int, ...],
+    shape: tuple[int, ...],
+    position: int,
+    size: int,
+) -> SparseTensor:
+    queries, ranks = expand_counts(matches.counts, size)
+    picked = take_slots(tensor, matches.slots(queries, ranks))
+    rest = project(picked, [axis for axis in range(tensor.ndim) if axis not in axes])
+    new = take_rows(all_coordinates(shape), queries, PADDING).astype(rest.indices.dtype)
+    indices = jnp.concatenate([rest.indices[:, :position], new, rest.indices[:, position:]], axis=1)
+    shape = (*rest.shape[:position], *shape, *rest.shape[position:])
+    return SparseTensor._unchecked(indices, rest.values, shape)
+
+
+def get_item(tensor: SparseTensor, key: Any) -> Any:
+    """`tensor[key]`, as in NumPy, except that a negative id in an array is padding.
+
+    The result is a `SparseTensor`, or a dense scalar if no axis is left.
+    """
+    result = _subscript(tensor, key if isinstance(key, tuple) else (key,))
+    return result if result.ndim else to_dense(result)[()]
+
+
+@moves_strings
+def _subscript(tensor: SparseTensor, key: tuple[Any, ...]) -> SparseTensor:
+    # As in NumPy, the ids' axes stay in place only if they are written side by side.
+    are_ids = [not (x is None or x is ... or isinstance(x, builtins.slice)) for x in key]
+    are_adjacent = sum(is_id for is_id, _ in itertools.groupby(are_ids)) == 1
+    items = _one_item_an_axis(key, tensor.shape)
+    for axis in (axis for axis, item in enumerate(items) if item is None):
+        tensor = expand_dims(tensor, axis)
+    cuts = [item if isinstance(item, builtins.slice) else _WHOLE for item in items]
+    if any(cut != _WHOLE for cut in cuts):
+        tensor = _cut(tensor, cuts)
+    ids = {k: x for k, x in enumerate(items) if not (x is None or isinstance(x, builtins.slice))}
+    return _gather(tensor, ids, min(ids) if are_adjacent else 0) if ids else trim(tensor)
+
+
+def _one_item_an_axis(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:
+    """Spells out `...` and masks, and wraps Python's negative integers."""
+    key = tuple(np.array(x) if isinstance(x, list) and x and is_concrete(x) else x for x in key)
+    used = sum(x.ndim if _is_mask(x) else x is not None and x is not ... for x in key)
+    if used > len(shape) or sum(x is ... for x in key) > 1:
+        raise IndexError(
+            f"The index names {used} axes and has {sum(x is ... for x in key)} ellipses, but shape "
+            f"{shape} allows {len(shape)} and one."
+        )
+    items: list[Any] = []
+    for item in key:
+        axis = sum(x is not None for x in items)
+        if item is ...:
+            items += [_WHOLE] * (len(shape) - used)
+        elif _is_mask(item) or isinstance(item, bool):
+            items += _positions_in(item, shape[axis:])
+        elif isinstance(item, int | np.integer):
+            if not -shape[axis] <= item < shape[axis]:
+                raise IndexError(f"The index {item} is outside axis {axis} of shape {shape}.")
+            items.append(int(item) % shape[axis])
+        else:
+            items.append(item)
+    return items
+
+
+def _is_mask(item: Any) -> bool:
+    return getattr(item, "dtype", None) == np.dtype(bool)
+
+
+def _positions_in(mask: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    if not is_concrete(mask):
+        raise ValueError("The mask is traced, so the result's shape is unknown. Pass integer ids.")
+    if not np.ndim(mask) or mask.shape != shape[: mask.ndim]:
+        raise IndexError(f"The mask has shape {np.shape(mask)}, but the axes left are {shape}.")
+    return np.nonzero(np.asarray(mask))

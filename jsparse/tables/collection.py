@@ -1,0 +1,330 @@
+"""Many tables and features, with one call to look them up and one to update them."""
+
+import collections
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jsparse._core.checks import as_dense, as_ids, as_size, require_choice
+from jsparse._core.mesh import Axes, count_shards
+from jsparse._core.tensor import SparseTensor
+from jsparse.ops.embedding.lookups import checked_bags
+from jsparse.ops.embedding.pooling import Combiner
+from jsparse.tables.features import Feature, look_up
+from jsparse.tables.sharding import init_table
+from jsparse.tables.stacks import Stack, Tables, filled
+from jsparse.train.optimizer import Optimizer
+
+_LARGEST_WHOLE_BYTES = 2**20
+_MOST_STACKED_ROWS = np.iinfo(np.int32).max
+
+
+@dataclasses.dataclass(frozen=True)
+class TableConfig:
+    """An embedding table of a `TableCollection`.
+
+    Args:
+        vocabulary_size: The number of rows.
+        dim: The width of a row.
+        initializer: `initializer(key, shape, dtype)`, as in `jax.nn.initializers`. By default,
+            normal with a standard deviation of `dim ** -0.5`.
+        optimizer: The table's rule. By default, that of the collection.
+        combiner: How a bag becomes one row; see `jsparse.embedding_lookup_sparse`.
+        name: What checkpoints call the table. It also seeds its initial values.
+        dtype: A floating-point dtype.
+        sharded: Whether its rows are split over the collection's mesh, rather than whole on every
+            device. By default they are if it takes more than 1 MiB.
+
+    Examples:
+        >>> jsparse.train.TableConfig(1000, 16, combiner="sum", name="items").dim
+        16
+    """
+
+    vocabulary_size: int
+    dim: int
+    initializer: Callable[..., Array] | None = None
+    optimizer: Optimizer | None = None
+    combiner: Combiner = "mean"
+    _: dataclasses.KW_ONLY
+    name: str
+    dtype: Any = np.float32
+    sharded: bool | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("vocabulary_size", "dim"):
+            vars(self)[field] = as_size(getattr(self, field), field)
+            if getattr(self, field) == 0:
+                raise ValueError(f"`{field}` of table {self.name!r} is 0, but must be positive.")
+        if not isinstance(self.name, str) or not self.name:
+            raise TypeError(f"`name` is {self.name!r}, but must be a string that is not empty.")
+        if not jnp.issubdtype(self.dtype, jnp.floating):
+            raise TypeError(f"`dtype` is {self.dtype}, but must be a floating-point dtype.")
+        require_choice(self.combiner, get_args(Combiner), "combiner")
+        _require_optimizer(self.optimizer)
+        vars(self)["dtype"] = np.dtype(self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureConfig:
+    """An input of a `TableCollection`. Several features may share a table.
+
+    Args:
+        table: The table that its ids refer to.
+        max_sequence_length: 0 combines an example's ids into one row. Otherwise the result has
+            this many rows an example, one for each position: later ones are cut off, and missing
+            ones are zero.
+
+    Examples:
+        >>> items = jsparse.train.TableConfig(1000, 16, name="items")
+        >>> jsparse.train.FeatureConfig(items, max_sequence_length=20).table.name
+        'items'
+    """
+
+    table: TableConfig
+    max_sequence_length: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.table, TableConfig):
+            raise TypeError(f"`table` must be a TableConfig, but is a {type(self.table).__name__}.")
+        vars(self)["max_sequence_length"] = as_size(self.max_sequence_length, "max_sequence_length")
+
+
+class TableCollection:
+    """Embedding tables, and the features that read them. It holds no arrays itself.
+
+    Tables of equal width, dtype and optimiser are stacked into one array, so that they cost one
+    kernel call to look up and one to update.
+
+    Args:
+        features: The name of each feature, with its `FeatureConfig`.
+        optimizer: The rule for the tables that have none of their own.
+        mesh: A mesh with explicit axes, on which to place the tables.
+        axis_name: The mesh's axis, or a tuple of them, that splits the rows. By default all.
+
+    Examples:
+        >>> from jsparse.train import FeatureConfig, TableCollection, TableConfig
+        >>> items = TableConfig(1000, 4, jax.nn.initializers.ones, name="items")
+        >>> collection = TableCollection({"seen": FeatureConfig(items)}, jsparse.train.sgd(1.0))
+        >>> tables = collection.init(jax.random.key(0))
+        >>> batch = {"seen": jnp.array([[3, 7]])}
+        >>> grads = jsparse.grad(lambda t: collection.lookup(t, batch)["seen"].sum())(tables)
+        >>> tables, state = collection.apply(grads, collection.init_state(tables), tables)
+        >>> print(collection.lookup(tables, batch)["seen"])
+        [[0.5 0.5 0.5 0.5]]
+    """
+
+    def __init__(
+        self,
+        features: Mapping[str, FeatureConfig],
+        optimizer: Optimizer | None = None,
+        *,
+        mesh: Mesh | None = None,
+        axis_name: Any = None,
+    ) -> None:
+        _require_optimizer(optimizer)
+        self._tables = _tables_of(features)
+        self._features, self._default_optimizer = dict(features), optimizer
+        self._layout = tuple(self._stacks(mesh, _row_axes(mesh, axis_name)))
+        self._stack_of = {name: stack for stack in self._layout for name in stack.names}
+
+    def init(self, key: Array) -> Tables:
+        """New tables. A sharded one is never whole on one device, and has the same values."""
+
+        def make(name: str) -> Array:
+            table, stack = self._tables[name], self._stack_of[name]
+            initializer = table.initializer or default_initializer
+            own_key = jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+            shape = (stack.unstacked_height(name), table.dim)
+            if stack.sharding is None:
+                return initializer(own_key, shape, table.dtype)
+            return init_table(initializer, own_key, shape, stack.sharding, table.dtype)
+
+        stacks = {}
+        for stack in self._layout:
+            first = self._tables[stack.names[0]]
+            stacks[stack.key] = filled(stack, (first.dim,), first.dtype, make)
+        return Tables(stacks, self._layout)
+
+    def lookup(
+        self, tables: Tables, ids: Mapping[str, Any], weights: Mapping[str, Any] | None = None
+    ) -> dict[str, Array]:
+        """Each feature's `[batch, dim]` rows, or for a sequence `[batch, length, dim]`.
+
+        The results come in the order in which the features were declared. Under `jsparse.grad`
+        the gradient of `tables` is sparse.
+
+        Args:
+            tables: What `init` or `apply` returned.
+            ids: For some or all features, `[batch]` ids, `[batch, length]` ids padded with -1, or
+                a `SparseTensor` of that shape. More leading axes are allowed, and kept. An id that
+                is too large for its table raises; if it is traced, it reads as zero.
+            weights: For some features, a weight for each id: an array of the same shape, or as in
+                `jsparse.embedding_lookup_sparse`.
+        """
+        self._require_own(tables, "tables")
+        weights = {} if weights is None else weights
+        _require_known(ids, "ids", self._features)
+        _require_known(weights, "weights", ids)
+        features = {x: self._feature(x, ids[x], weights.get(x)) for x in self._features if x in ids}
+        results: dict[str, Array] = {}
+        for stack, combiner, names in self._calls(features):
+            rows = look_up(stack, tables.stacks[stack.key], [features[x] for x in names], combiner)
+            results.update(zip(names, rows, strict=True))
+        return {name: results[name] for name in features}
+
+    def init_state(self, tables: Tables) -> Tables:
+        """The state of each table's optimiser."""
+        self._require_own(tables, "tables")
+        states = {x.key: self._optimizer(x).init(tables.stacks[x.key]) for x in self._layout}
+        return Tables(states, self._layout)
+
+    def apply(self, grads: Tables, state: Tables, tables: Tables) -> tuple[Tables, Tables]:
+        """One step of each table's optimiser. Returns the new tables and state.
+
+        The update is in place only inside a `jit` that donates the tables and the state.
+        """
+        arguments = {"grads": grads, "state": state, "tables": tables}
+        for name, value in arguments.items():
+            self._require_own(value, name)
+        arrays, states = {}, {}
+        for stack in self._layout:
+            own = (x.stacks[stack.key] for x in arguments.values())
+            arrays[stack.key], states[stack.key] = self._optimizer(stack).apply(*own)
+        return Tables(arrays, self._layout), Tables(states, self._layout)
+
+    def _stacks(self, mesh: Mesh | None, axes: Axes) -> Iterator[Stack]:
+        alike: dict[Any, list[TableConfig]] = collections.defaultdict(list)
+        for _, table in sorted(self._tables.items()):
+            num_bytes = table.vocabulary_size * table.dim * table.dtype.itemsize
+            sharded = num_bytes > _LARGEST_WHOLE_BYTES if table.sharded is None else table.sharded
+            rule = table.optimizer or self._default_optimizer
+            alike[axes if sharded else (), table.dim, table.dtype, rule].append(table)
+        for (own_axes, *_), tables in alike.items():
+            for run in _runs(tables, count_shards(mesh, own_axes)):
+                sizes = tuple(x.vocabulary_size for x in run)
+                yield Stack(tuple(x.name for x in run), sizes, mesh, own_axes)
+
+    def _optimizer(self, stack: Stack) -> Optimizer:
+        optimizer = self._tables[stack.names[0]].optimizer or self._default_optimizer
+        if optimizer is None:
+            raise ValueError(
+                f"The tables {list(stack.names)} have no optimiser. Pass `optimizer` to their "
+                "TableConfig or to the TableCollection."
+            )
+        return optimizer
+
+    def _require_own(self, value: Any, name: str) -> None:
+        if not isinstance(value, Tables) or value.layout != self._layout:
+            found = repr(value) if isinstance(value, Tables) else f"a {type(value).__name__}"
+            raise ValueError(
+                f"`{name}` is {found}, but must be Tables of this collection, on its mesh. Convert "
+                "others with jsparse.train.unstack_tables and stack_tables."
+            )
+
+    def _feature(self, name: str, ids: Any, weights: Any) -> Feature:
+        config = self._features[name]
+        table, ids_name, weights_name = config.table, f"ids[{name!r}]", f"weights[{name!r}]"
+        if isinstance(ids, SparseTensor):
+            rows = jax.ShapeDtypeStruct((table.vocabulary_size, table.dim), table.dtype)
+            ids, weights = checked_bags(rows, ids, ids_name, weights, weights_name)
+        else:
+            ids = as_ids(ids, table.vocabulary_size, ids_name, f"the size of table {table.name!r}")
+            if weights is not None:
+                weights = as_dense(weights, weights_name)
+                if weights.shape != ids.shape:
+                    raise ValueError(
+                        f"`{weights_name}` has shape {weights.shape}, but the ids have {ids.shape}."
+                    )
+            if ids.ndim == 1 and not config.max_sequence_length:
+                ids, weights = jax.tree.map(lambda x: x[:, None], (ids, weights))
+        if ids.ndim < 2:
+            raise ValueError(f"`{ids_name}` has shape {ids.shape}, but must be [batch, length].")
+        number = self._stack_of[table.name].names.index(table.name)
+        return Feature(ids, weights, number, config.max_sequence_length)
+
+    def _calls(self, features: dict[str, Feature]) -> Iterator[tuple[Stack, str, list[str]]]:
+        """The features that can share a kernel call: those of one stack, batch and combiner."""
+        alike: dict[tuple[Stack, int], dict[str, str | None]] = collections.defaultdict(dict)
+        for name, feature in features.items():
+            table = self._features[name].table
+            combiner = "sum" if feature.sequence_length else table.combiner
+            needs = alike[self._stack_of[table.name], feature.shape[0]]
+            needs[name] = None if feature.is_plain else combiner
+        for (stack, _), needs in alike.items():
+            combiners = list(dict.fromkeys(filter(None, needs.values()))) or ["sum"]
+            for chosen in combiners:
+                yield stack, chosen, [x for x in needs if (needs[x] or combiners[0]) == chosen]
+
+
+def default_initializer(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Rows whose expected squared norm is one."""
+    return jax.nn.initializers.normal(shape[1] ** -0.5)(key, shape, dtype)
+
+
+def _require_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(
+            f"`optimizer` is a {type(optimizer).__name__}, but must be one of jsparse's, such as "
+            "jsparse.train.adagrad(0.1)."
+        )
+
+
+def _require_known(given: Any, name: str, known: Mapping[str, Any]) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"`{name}` must be a dict of features, but is a {type(given).__name__}.")
+    if unknown := [x for x in given if x not in known]:
+        raise ValueError(f"`{name}` has the keys {unknown}, but may only have {list(known)}.")
+
+
+def _tables_of(features: Any) -> dict[str, TableConfig]:
+    if not isinstance(features, Mapping) or not all(
+        isinstance(x, FeatureConfig) for x in features.values()
+    ):
+        raise TypeError("`features` must be a dict from names to FeatureConfig(table) objects.")
+    tables: dict[str, TableConfig] = {}
+    for table in (feature.table for feature in features.values()):
+        if tables.setdefault(table.name, table) != table:
+            raise ValueError(
+                f"Two different tables are named {table.name!r}. Rename one, or give the features "
+                "that share a table the same TableConfig."
+            )
+    return tables
+
+
+def _row_axes(mesh: Mesh | None, axis_name: Any) -> Axes:
+    if mesh is not None and not (isinstance(mesh, Mesh) and mesh.are_all_axes_explicit):
+        raise ValueError(
+            f"`mesh` is {mesh!r}, but must be a Mesh whose axes are all explicit. Make it with "
+            "jax.make_mesh(shape, names, (jax.sharding.AxisType.Explicit,) * len(names))."
+        )
+    known = () if mesh is None else tuple(mesh.axis_names)
+    axes = known if axis_name is None else tuple(jax.tree.leaves(axis_name))
+    if not set(axes) <= set(known):
+        raise ValueError(f"`axis_name` is {axis_name!r}, but `mesh` has the axes {known}.")
+    return axes
+
+
+def _runs(tables: list[TableConfig], num_shards: int) -> Iterator[list[TableConfig]]:
+    """Splits tables into stacks whose rows int32 can number."""
+    run: list[TableConfig] = []
+    height = 0
+    for table in tables:
+        padded = table.vocabulary_size + -table.vocabulary_size % num_shards
+        if padded > _MOST_STACKED_ROWS and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+            raise ValueError(
+                f"Table {table.name!r} has {table.vocabulary_size} rows, which int32 cannot "
+                "number. Call jax.config.update('jax_enable_x64', True) first."
+            )
+        if run and height + padded > _MOST_STACKED_ROWS:
+            yield run
+            run, height = [], 0
+        run.append(table)
+        height += padded
+    yield run
