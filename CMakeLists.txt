@@ -16,8 +16,9 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 include_directories(SYSTEM "${JAXLIB_DIR}/include")
+include_directories(csrc)
 
-add_subdirectory(jsparse/kernels/cpu)
+include(csrc/cpu.cmake)
 if(JSPARSE_CUDA)
-  add_subdirectory(jsparse/kernels/cuda)
+  include(csrc/cuda.cmake)
 endif()

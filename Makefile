@@ -1,8 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNEL_SOURCES := CMakeLists.txt \
-	$(shell find jsparse/kernels -type f ! -name '*.py*' ! -name '*.so')
+KERNEL_SOURCES := CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 # The CUDA kernels take minutes to compile, so they are built only where there is a GPU.
 CUDA ?= $(if $(shell command -v nvidia-smi),ON,OFF)
 BENCHMARKS := training matmul rules collection ops zero_skipping input linalg gcn

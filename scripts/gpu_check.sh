@@ -66,7 +66,7 @@ stage_build() {
   cmake -S . -B build/gpu -DCMAKE_BUILD_TYPE=Release -DJSPARSE_NVCC_FLAGS=-lineinfo \
     -DPython_EXECUTABLE="$(command -v "$python")" -DJSPARSE_CUDA_ARCHITECTURES="${capability/./}" &&
     cmake --build build/gpu --parallel "$(nproc)" &&
-    cp build/gpu/jsparse/kernels/{cpu/libjsparse_cpu,cuda/libjsparse_cuda}.so jsparse/kernels/ &&
+    cmake --install build/gpu --prefix "$PWD" &&
     JSPARSE_IMPLEMENTATION=native "$python" -c \
       'import jsparse; jsparse.show_config(); assert jsparse.segment_sum([1.0, 2.0], [0, 0]) == 3'
 }

@@ -7,7 +7,7 @@
 #define jsparse_row_update RowUpdateOnDevice
 #define jsparse_sddmm SddmmOnDevice
 #define jsparse_spmm SpmmOnDevice
-#include "../../../jsparse/kernels/cuda/library.cu"
+#include "shared/library.cu"
 #undef jsparse_compress
 #undef jsparse_group
 #undef jsparse_row_update

@@ -1,0 +1,94 @@
+// spmm for rows of a few numbers, where sorting the entries would cost more than the product.
+//
+// Each stretch of entries is added into its own copies of the result, which are then summed in
+// order. Consecutive entries take turns among a stretch's copies, so that a hot row is no chain
+// of dependent additions. The shape of `copies`, [stretches, turns, stride], sets both counts.
+#include <algorithm>
+
+#include "shared/loops.h"
+#include "shared/parallel.h"
+
+namespace jsparse {
+namespace {
+
+template <typename T, typename Index>
+struct Scatter {
+  const Accumulator<T>* weights;  // Null: all ones.
+  const T* x;
+  const Index* rows;
+  const Index* cols;  // Null: entry k reads row k.
+  int64_t out_rows, x_rows;
+
+  // `turns` is a power of two.
+  template <int kWidth>
+  void AddTo(Accumulator<T>* __restrict copies, int64_t turns, int64_t stride,
+             Range entries) const {
+    const Scatter self = *this;  // A copy, which the stores below cannot alias.
+    std::fill_n(copies, turns * stride, 0);
+    for (int64_t k = entries.begin; k < entries.end; ++k) {
+      if (self.cols) {
+        PrefetchRow(self.x, self.cols[Min(k + kMostRowsAhead, entries.end - 1)],
+                    kWidth * sizeof(T));
+      }
+      const int64_t row = self.rows[k], col = self.cols ? self.cols[k] : k;
+      if (!InRange(row, self.out_rows) || !InRange(col, self.x_rows)) continue;
+      const Accumulator<T> weight = self.weights ? self.weights[k] : 1;
+      Accumulator<T>* const to = copies + (k & (turns - 1)) * stride + row * kWidth;
+      for (int i = 0; i < kWidth; ++i) to[i] += weight * Widen(self.x[col * kWidth + i]);
+    }
+  }
+};
+
+template <typename Real>
+void SumCopies(ffi::ThreadPool& pool, const Real* copies, int64_t count, int64_t stride,
+               int64_t size, Real* out) {
+  Chunks{size, NumWorkers(pool, count * size / (8 * kWorkPerTask))}.ForEach(
+      pool, [&](int64_t, Range range) {
+        std::copy(copies + range.begin, copies + range.end, out + range.begin);
+        for (int64_t copy = 1; copy < count; ++copy) {
+          for (int64_t i = range.begin; i < range.end; ++i) out[i] += copies[copy * stride + i];
+        }
+      });
+}
+
+ffi::Error SpmmNarrow(ffi::ThreadPool pool, Buffer weights, Buffer x, Buffer rows, Buffer cols,
+                      Output out, Output copies) {
+  const int64_t width = Width(x), size = out->element_count();
+  if (width > 4) return ffi::Error::InvalidArgument("jsparse: these rows are not narrow");
+  const int64_t stretches = copies->dimensions()[0], turns = copies->dimensions()[1];
+  const int64_t stride = Max(size, copies->dimensions()[2]);
+  return DispatchFloat(x, [&](auto value) {
+    return DispatchIndex(rows, [&](auto index) {
+      using T = decltype(value);
+      using Index = decltype(index);
+      using Real = Accumulator<T>;
+      const Scatter<T, Index> scatter{Data<Real>(weights), Data<T>(x), Data<Index>(rows),
+                                      Data<Index>(cols),   Rows(*out), Rows(x)};
+      Real* const sums = Data<Real>(stretches * turns > 1 ? *copies : *out);
+      Chunks{Rows(rows), stretches}.ForEach(pool, [&](int64_t stretch, Range entries) {
+        Real* const own = sums + stretch * turns * stride;
+        if (width == 1) scatter.template AddTo<1>(own, turns, stride, entries);
+        if (width == 2) scatter.template AddTo<2>(own, turns, stride, entries);
+        if (width == 3) scatter.template AddTo<3>(own, turns, stride, entries);
+        if (width == 4) scatter.template AddTo<4>(own, turns, stride, entries);
+      });
+      if (stretches * turns > 1)
+        SumCopies(pool, sums, stretches * turns, stride, size, Data<Real>(*out));
+      return ffi::Error::Success();
+    });
+  });
+}
+
+}  // namespace
+
+JSPARSE_HANDLER(jsparse_spmm_narrow, SpmmNarrow,
+                BindThreadPool()
+                    .Arg<Buffer>()  // weights
+                    .Arg<Buffer>()  // x
+                    .Arg<Buffer>()  // rows
+                    .Arg<Buffer>()  // cols
+                    .Ret<Buffer>()  // out
+                    .Ret<Buffer>()  // copies
+);
+
+}  // namespace jsparse

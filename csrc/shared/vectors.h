@@ -1,0 +1,85 @@
+// Short vectors on the compiler's own extension. Only for code that is compiled per instruction
+// set.
+#pragma once
+
+#include "shared/numbers.h"
+
+namespace jsparse {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T>
+constexpr int kMaxLanes = kVectorBytes / sizeof(Accumulator<T>);
+
+template <typename T, int kLanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kLanes * sizeof(T))));
+};
+
+template <typename T>
+struct VectorOf<T, 1> {
+  using type = T;
+};
+
+template <typename T, int kLanes>
+using Vector = typename VectorOf<T, kLanes>::type;
+
+// Loads and widens.
+template <int kLanes, typename T>
+JSPARSE_INLINE Vector<Accumulator<T>, kLanes> Load(const T* from) {
+  if constexpr (kLanes == 1) {
+    return Widen(*from);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    Vector<uint16_t, kLanes> bits;
+    memcpy(&bits, from, sizeof(bits));
+    return BitCast<Vector<float, kLanes>>(__builtin_convertvector(bits, Vector<uint32_t, kLanes>)
+                                          << 16);
+  } else {
+    Vector<T, kLanes> vector;
+    memcpy(&vector, from, sizeof(vector));
+    return vector;
+  }
+}
+
+// Narrows and stores.
+template <int kLanes, typename T>
+JSPARSE_INLINE void Store(Vector<Accumulator<T>, kLanes> vector, T* to) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    float lanes[kLanes];
+    memcpy(lanes, &vector, sizeof(vector));
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] = Narrow<BFloat16>(lanes[lane]);
+  } else {
+    memcpy(to, &vector, sizeof(vector));
+  }
+}
+
+template <int kLanes, typename T>
+JSPARSE_INLINE T SumLanes(Vector<T, kLanes> vector) {
+  if constexpr (kLanes == 1) {
+    return vector;
+  } else {
+    Vector<T, kLanes / 2> halves[2];
+    memcpy(halves, &vector, sizeof(vector));
+    return SumLanes<kLanes / 2, T>(halves[0] + halves[1]);
+  }
+}
+
+// Calls `run` with the most lanes, up to kLanes, that fit in a row, as a compile-time constant.
+// A row's last vector then overlaps the one before it, so that no tail is left.
+template <int kLanes, typename Run>
+JSPARSE_INLINE void DispatchLanes(int64_t width, Run&& run) {
+  if constexpr (kLanes > 1) {
+    if (width < kLanes) return DispatchLanes<kLanes / 2>(width, run);
+  }
+  run(std::integral_constant<int, kLanes>{});
+}
+
+}  // namespace
+}  // namespace jsparse
