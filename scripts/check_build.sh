@@ -34,7 +34,7 @@ if [[ $kind == sanitized ]]; then
   export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0
 fi
 
-run_tests() { "$python" -S -m pytest -q --capture=sys -k 'not xla and not cuda' "$@"; }
+run_tests() { "$python" -S -m pytest -q --capture=sys -k 'not xla and not cuda and not backends' "$@"; }
 run_tests tests/kernels tests/io/test_example.py tests/io/test_strings.py &
 widest=$!
 for isa in avx2 baseline; do

@@ -30,7 +30,14 @@ def test_cuda_kernels_pass_their_tests_on_the_cpu(tmp_path):
     if not Path(preloaded[0]).is_absolute():
         pytest.skip("needs g++'s AddressSanitizer")
     library = tmp_path / "emulated.so"
-    includes = ["-I", EMULATOR, "-I", HERE.parent.parent / "csrc", "-isystem", jax.ffi.include_dir()]
+    includes = [
+        "-I",
+        EMULATOR,
+        "-I",
+        HERE.parent.parent / "csrc",
+        "-isystem",
+        jax.ffi.include_dir(),
+    ]
     command = ["g++", *FLAGS.split(), *includes, EMULATOR / "library.cc", "-o", library]
     subprocess.run(command, check=True)
 

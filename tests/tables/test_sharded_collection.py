@@ -10,10 +10,10 @@ from jax import NamedSharding, P
 import jsparse
 from jsparse.train import FeatureConfig, TableCollection, TableConfig, stack_tables, unstack_tables
 
-import collection_cases as cases
-from collection_cases import KEY
 from helpers import assert_close
 from lowering import lowered_for_tpu
+from tables import cases
+from tables.cases import KEY
 
 
 def make_mesh(*shape):

@@ -11,10 +11,10 @@ import jsparse
 from jsparse import SparseTensor
 from jsparse.train import FeatureConfig, TableCollection, TableConfig, stack_tables, unstack_tables
 
-import collection_cases as cases
-from collection_cases import ADAGRAD, FEATURES, KEY, TABLES
 from helpers import assert_close
 from lowering import lowered_for_tpu
+from tables import cases
+from tables.cases import ADAGRAD, FEATURES, KEY, TABLES
 
 
 @pytest.fixture(scope="module")
