@@ -1,6 +1,7 @@
-// Sums a tensor over some axes, straight from its coordinates. `axis_sums.py` defines the result.
+// Sums a tensor over some axes, straight from its coordinates. `kernels/axis_sums` defines the
+// result.
 //
-// Each stretch of slots is added into its own copy of the result, and the copies are then summed
+// Each chunk of slots is added into its own copy of the result, and the copies are then summed
 // in order. A place holds -0 until its first term, and never after it.
 #include <algorithm>
 
@@ -11,8 +12,8 @@ namespace jsparse {
 namespace {
 
 template <int kColumns, typename T, typename Index>
-void AddStretch(const Keys<Index>& shared, const int64_t* shared_strides, const T* values,
-                Range slots, Accumulator<T>* __restrict sums) {
+void AddChunk(const Keys<Index>& shared, const int64_t* shared_strides, const T* values,
+              Range slots, Accumulator<T>* __restrict sums) {
   const Keys<Index> keys = Known<kColumns>(shared);
   int64_t strides[kMaxKeyColumns];
   std::copy_n(shared_strides, keys.columns, strides);
@@ -40,7 +41,7 @@ void Total(const Real* copies, int64_t count, int64_t stride, Range places, Real
   using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
   std::fill(sums + places.begin, sums + places.end, 0);
   std::fill(has_terms + places.begin, has_terms + places.end, false);
-  for (int64_t stretch = 0; stretch < count; ++stretch, copies += stride) {
+  for (int64_t chunk = 0; chunk < count; ++chunk, copies += stride) {
     for (int64_t i = places.begin; i < places.end; ++i) {
       sums[i] += copies[i];
       has_terms[i] |= BitCast<Bits>(copies[i]) != BitCast<Bits>(-Real{0});
@@ -51,21 +52,21 @@ void Total(const Real* copies, int64_t count, int64_t stride, Range places, Real
 ffi::Error AxisSums(ffi::ThreadPool pool, Buffer keys, Buffer values, Output sums, Output has_terms,
                     Output copies, ffi::Span<const int64_t> bounds,
                     ffi::Span<const int64_t> strides) {
-  const Chunks stretches{Rows(keys), Rows(*copies)};
+  const Chunks chunks{Rows(keys), Rows(*copies)};
   const int64_t size = Rows(*sums), stride = Width(*copies);
   return DispatchKeys(keys, bounds, [&](auto typed) {
     return DispatchFloat(values, [&](auto value) {
       using T = decltype(value);
       using Real = Accumulator<T>;
-      stretches.ForEach(pool, [&](int64_t stretch, Range slots) {
-        Real* const own = Data<Real>(*copies) + stretch * stride;
+      chunks.ForEach(pool, [&](int64_t chunk, Range slots) {
+        Real* const own = Data<Real>(*copies) + chunk * stride;
         std::fill_n(own, size, -Real{0});
         DispatchColumns(typed.columns, [&](auto known) {
-          AddStretch<known>(typed, strides.begin(), Data<T>(values), slots, own);
+          AddChunk<known>(typed, strides.begin(), Data<T>(values), slots, own);
         });
       });
       ChunkPerWorker(pool, size).ForEach(pool, [&](int64_t, Range places) {
-        Total(Data<Real>(*copies), stretches.count, stride, places, Data<Real>(*sums),
+        Total(Data<Real>(*copies), chunks.count, stride, places, Data<Real>(*sums),
               Data<bool>(*has_terms));
       });
       return ffi::Error::Success();
@@ -81,7 +82,7 @@ JSPARSE_HANDLER(jsparse_axis_sums, AxisSums,
                     .Arg<Buffer>()  // values
                     .Ret<Buffer>()  // sums
                     .Ret<Buffer>()  // which of them have terms
-                    .Ret<Buffer>()  // [stretches, places or more] copies
+                    .Ret<Buffer>()  // [chunks, places or more] copies
                     .Attr<ffi::Span<const int64_t>>("bounds")
                     .Attr<ffi::Span<const int64_t>>("strides"));
 

@@ -1,5 +1,5 @@
 // Left-looking supernodal Cholesky, its derivative and that derivative's adjoint.
-// `cholesky_numpy.py` defines the results.
+// `kernels/cholesky/with_numpy.py` defines the results.
 #include "cholesky/panels.h"
 #include "shared/pages.h"
 

@@ -1,4 +1,4 @@
-// Solves L L^H x = b in place. `cholesky_numpy.py` defines the result.
+// Solves L L^H x = b in place. `kernels/cholesky/with_numpy.py` defines the result.
 #include "cholesky/panels.h"
 
 namespace jsparse {

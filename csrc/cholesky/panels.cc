@@ -113,15 +113,15 @@ void Schedule::RunPanel(int64_t panel, int64_t worker, Steps& steps) const {
 }
 
 void Schedule::RunLevel(ffi::ThreadPool& pool, const Group& level, Steps& steps) const {
-  std::vector<std::pair<int32_t, Range>> stretches;
+  std::vector<std::pair<int32_t, Range>> chunks;
   for (const int32_t panel : level) {
     const int64_t height = panels_[panel].height();
     for (int64_t row = 0; row < height; row += kRowsPerTask) {
-      stretches.push_back({panel, {row, Min(row + kRowsPerTask, height)}});
+      chunks.push_back({panel, {row, Min(row + kRowsPerTask, height)}});
     }
   }
-  ParallelFor(pool, stretches.size(), [&](int64_t task, int64_t worker) {
-    steps.Receive(stretches[task].first, stretches[task].second, worker);
+  ParallelFor(pool, chunks.size(), [&](int64_t task, int64_t worker) {
+    steps.Receive(chunks[task].first, chunks[task].second, worker);
   });
   ParallelFor(pool, level.size(),
               [&](int64_t task, int64_t worker) { steps.Finish(level[task], worker); });

@@ -1,4 +1,5 @@
-// The structure of a Cholesky factor, which `panels.py` describes, and an order of work on it.
+// The structure of a Cholesky factor, which `kernels/cholesky/panels.py` describes, and an order of
+// work on it.
 #pragma once
 
 #include <optional>
@@ -77,7 +78,7 @@ class Schedule {
     }
   }
 
-  // What is done to a panel: first to each stretch of its rows, then once to the whole.
+  // What is done to a panel: first to each chunk of its rows, then once to the whole.
   struct Steps {
     virtual void Receive(int64_t panel, Range rows, int64_t worker) = 0;
     virtual void Finish(int64_t panel, int64_t worker) = 0;

@@ -1,5 +1,5 @@
-// The host's work on a symmetric pattern, which `elimination.py` calls with arrays of its own.
-// Row i has the columns `columns[offsets[i]]` up to `columns[offsets[i + 1]]`.
+// The host's work on a symmetric pattern, which `kernels/cholesky/elimination.py` calls with arrays
+// of its own. Row i has the columns `columns[offsets[i]]` up to `columns[offsets[i + 1]]`.
 #define EIGEN_MPL2_ONLY
 #include <Eigen/OrderingMethods>
 #include <vector>

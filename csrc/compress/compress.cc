@@ -1,4 +1,4 @@
-// Turns (row, column) pairs into compressed rows. `compress.py` defines the result.
+// Turns (row, column) pairs into compressed rows. `kernels/compress` defines the result.
 #include <limits>
 #include <numeric>
 
@@ -40,7 +40,7 @@ struct Compression {
   }
 };
 
-// What a stretch of slots holds, padding aside.
+// What a chunk of slots holds, padding aside.
 struct Survey {
   int64_t entries = 0;
   int64_t first_row = -1;
@@ -56,7 +56,7 @@ struct Survey {
   }
 };
 
-// Whether a stretch is in row order and has no padding. It is written so that it vectorises.
+// Whether a chunk is in row order and has no padding. It is written so that it vectorises.
 template <typename Index>
 bool IsPlain(const Compression<Index> job, Range range) {
   const Index last_col = Min<int64_t>(job.num_cols - 1, std::numeric_limits<Index>::max());
@@ -84,7 +84,7 @@ Survey TakeSurvey(const Compression<Index> job, Range range) {
   return survey;
 }
 
-// Places the `count` entries of a stretch in row order, after those that `before` describes.
+// Places the `count` entries of a chunk in row order, after those that `before` describes.
 template <typename Index>
 void PlaceSorted(const Compression<Index> job, Range range, const Survey& before, int64_t count) {
   range = job.WithoutPaddingAtEnds(range);

@@ -1,4 +1,4 @@
-// Turns (row, column) pairs into compressed rows. `compress.py` defines the result.
+// Turns (row, column) pairs into compressed rows. `kernels/compress` defines the result.
 #pragma once
 
 #include "group/sorter.cuh"
@@ -8,7 +8,7 @@ namespace jsparse::cuda {
 // Drops the padding, and sorts what is left only if its rows are out of order. Bags seldom are.
 template <typename Index>
 struct OrderEntries {
-  static constexpr int kThreads = kShareThreads;
+  static constexpr int kThreads = kChunkThreads;
 
   struct Pair {
     Index row, col;
@@ -42,12 +42,12 @@ struct OrderEntries {
       return InRange(pair.row, num_rows) && InRange(pair.col, num_cols);
     };
     int64_t own = 0;
-    ForEachInShare(num_slots, load, [&](int64_t, Pair pair, bool exists) {
+    ForEachInChunk(num_slots, load, [&](int64_t, Pair pair, bool exists) {
       own += Vote::On(exists && holds_entry(pair)).Count();
     });
     const Tally tally = AddUpWarps(own, sorter.block_sums());
     int64_t before = tally.before;
-    ForEachInShare(num_slots, load, [&](int64_t slot, Pair pair, bool exists) {
+    ForEachInChunk(num_slots, load, [&](int64_t slot, Pair pair, bool exists) {
       const bool is_entry = exists && holds_entry(pair);
       const Vote entries = Vote::On(is_entry);
       const int64_t at = before + entries.CountBefore();
@@ -64,7 +64,7 @@ struct OrderEntries {
   JSPARSE_DEVICE bool IsOutOfOrder(int64_t entries) const {
     const SortItem* const items = sorter.items();
     bool descends = false;
-    ForEachInShare(
+    ForEachInChunk(
         entries, [&](int64_t i) { return items[Max<int64_t>(i - 1, 0)].key > items[i].key; },
         [&](int64_t, bool is_descent, bool) { descends |= is_descent; });
     return AddUpWarps(Vote::On(descends).Count(), sorter.block_sums()).total > 0;
@@ -75,7 +75,7 @@ struct OrderEntries {
       int32_t slot;
       Index col;
     };
-    ForEachInShare(
+    ForEachInChunk(
         entries, [&](int64_t i) { return Entry{items[i].slot, cols[items[i].slot]}; },
         [&](int64_t i, Entry entry, bool exists) {
           if (!exists) return;

@@ -1,4 +1,4 @@
-// Sorts coordinates and finds the runs of equal ones. `group.py` defines the result.
+// Sorts coordinates and finds the runs of equal ones. `kernels/group` defines the result.
 #include <numeric>
 
 #include "group/bucket_sort.h"

@@ -1,4 +1,4 @@
-// Sorts coordinates and finds the runs of equal ones. `group.py` defines the result.
+// Sorts coordinates and finds the runs of equal ones. `kernels/group` defines the result.
 #pragma once
 
 #include "group/sorter.cuh"
@@ -18,14 +18,14 @@ struct Runs {
   JSPARSE_DEVICE void Write(PositionAt&& position_at, int64_t* block_sums) const {
     // One sum holds both counts: the runs in its upper half, and the entries in its lower.
     int64_t own = 0;
-    ForEachInShare(slots, position_at, [&](int64_t, Position position, bool exists) {
+    ForEachInChunk(slots, position_at, [&](int64_t, Position position, bool exists) {
       own += int64_t{Vote::On(exists && position == Position::kFirstOfRun).Count()} << 32;
       own += Vote::On(exists && position != Position::kPadding).Count();
     });
     const Tally tally = AddUpWarps(own, block_sums);
     const int32_t runs = tally.total >> 32, entries = static_cast<uint32_t>(tally.total);
     int32_t runs_before = tally.before >> 32;
-    ForEachInShare(slots, position_at, [&](int64_t i, Position position, bool exists) {
+    ForEachInChunk(slots, position_at, [&](int64_t i, Position position, bool exists) {
       const bool is_first = exists && position == Position::kFirstOfRun;
       const Vote firsts = Vote::On(is_first);
       const int32_t number = runs_before + firsts.CountBefore() + is_first - 1;
@@ -44,7 +44,7 @@ struct Runs {
 // The whole of grouping for one column whose bound fits in a key, as a table's ids are.
 template <typename Index>
 struct GroupIds {
-  static constexpr int kThreads = kShareThreads;
+  static constexpr int kThreads = kChunkThreads;
 
   Sorter sorter;
   const Index* ids;
@@ -55,13 +55,13 @@ struct GroupIds {
   Runs runs;
 
   JSPARSE_DEVICE void Run() const {
-    ForEachInShare(
+    ForEachInChunk(
         runs.slots, [&](int64_t i) { return ids[i]; },
         [&](int32_t slot, Index id, bool exists) {
           if (exists) sorter.items()[slot] = {InRange(id, bound) ? uint32_t(id) : bound, slot};
         });
     const SortItem* const items = sorter.Sort(runs.slots, bits).items();
-    ForEachInShare(
+    ForEachInChunk(
         runs.slots, [&](int64_t i) { return items[i]; },
         [&](int64_t i, SortItem item, bool exists) {
           if (!exists) return;
@@ -80,7 +80,7 @@ struct GroupIds {
 // Sorts by one word of the coordinates, starting from the order that the last word left.
 template <typename Index>
 struct SortByWord {
-  static constexpr int kThreads = kShareThreads;
+  static constexpr int kThreads = kChunkThreads;
 
   Sorter sorter;
   Keys<Index> keys;
@@ -89,7 +89,7 @@ struct SortByWord {
 
   JSPARSE_DEVICE void Run() const {
     SortItem* const items = sorter.items();
-    ForEachInShare(
+    ForEachInChunk(
         keys.slots, [&](int32_t i) { return is_first_word ? i : items[i].slot; },
         [&](int64_t i, int32_t slot, bool exists) {
           __syncwarp();  // Lanes past the end have read the last item too.
@@ -101,7 +101,7 @@ struct SortByWord {
 
 template <typename Index>
 struct GroupSorted {
-  static constexpr int kThreads = kShareThreads;
+  static constexpr int kThreads = kChunkThreads;
 
   Sorter sorter;
   Keys<Index> keys, sorted_keys;

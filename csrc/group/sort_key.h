@@ -7,7 +7,7 @@
 
 namespace jsparse {
 
-constexpr int kMaxKeyColumns = 16;  // The same limit stands in `group.py`.
+constexpr int kMaxKeyColumns = 16;  // The same limit stands in `kernels/group`.
 
 inline int BitsNeeded(uint64_t largest) { return largest ? 64 - __builtin_clzll(largest) : 0; }
 

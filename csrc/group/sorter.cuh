@@ -4,7 +4,7 @@
 // input in order. Here the kernel decides, and sorts and uses the result in one launch.
 #pragma once
 
-#include "shared/shares.cuh"
+#include "shared/chunks.cuh"
 
 namespace jsparse::cuda {
 
@@ -15,7 +15,7 @@ struct alignas(8) SortItem {
 
 class Sorter {
  public:
-  // `sort_scratch` in `group.py` sizes the scratch.
+  // `sort_scratch` in `kernels/group` sizes the scratch.
   Sorter(int64_t slots, Buffer scratch)
       : items_(Data<SortItem>(scratch)),
         spare_(items_ + slots),
@@ -30,7 +30,7 @@ class Sorter {
     if (spare_bytes_ < kMostSortBlocks * kBytesPerBlock) {
       return ffi::Error::InvalidArgument("jsparse: too little scratch memory for the sort");
     }
-    const int64_t threads = Min(Max(slots_, other_work), kMostSortBlocks * kShareThreads);
+    const int64_t threads = Min(Max(slots_, other_work), kMostSortBlocks * kChunkThreads);
     return LaunchTogether(stream, kernel, {threads, 1, sizeof(Shared)});
   }
 
@@ -43,7 +43,7 @@ class Sorter {
   }
 
   // Sorts the first `count` items, whose keys have at most `bits`. The whole grid calls it. A block
-  // needs only its own share to be written by then, and sees all the items afterwards.
+  // needs only its own chunk to be written by then, and sees all the items afterwards.
   JSPARSE_DEVICE Sorter Sort(int64_t count, int bits) const {
     Sorter sorter = *this;
 #pragma unroll 1
@@ -51,7 +51,7 @@ class Sorter {
       sorter.CountDigits(count, shift);
       SyncGrid();
       sorter.FindPlaces();
-      sorter.MoveShare(ShareOfBlock(count), shift);
+      sorter.MoveChunk(ChunkOfBlock(count), shift);
       SyncGrid();
       sorter = sorter.Swapped();
     }
@@ -61,13 +61,13 @@ class Sorter {
 
  private:
   static constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
-  static constexpr int kItemsPerThread = 4, kTileItems = kItemsPerThread * kShareThreads;
+  static constexpr int kItemsPerThread = 4, kTileItems = kItemsPerThread * kChunkThreads;
   static constexpr int64_t kMostSortBlocks = 256;
   static constexpr int64_t kBytesPerBlock = sizeof(int64_t) + kDigits * sizeof(int32_t);
 
   struct Shared {
     union {
-      uint16_t in_warp[kShareWarps][kDigits];
+      uint16_t in_warp[kChunkWarps][kDigits];
       SortItem tile[kTileItems];
     };
     uint32_t starts[kDigits + 1];  // Counts of digits, and then the sums of those before.
@@ -83,8 +83,8 @@ class Sorter {
   JSPARSE_DEVICE static int Digit(SortItem item, int shift) {
     return (item.key >> shift) % kDigits;
   }
-  JSPARSE_DEVICE static int HeldPosition(int turn) {
-    return (WarpInBlock() * kItemsPerThread + turn) * kWarp + LaneInWarp();
+  JSPARSE_DEVICE static int HeldPosition(int nth) {
+    return (WarpInBlock() * kItemsPerThread + nth) * kWarp + LaneInWarp();
   }
 
   JSPARSE_INLINE Sorter Swapped() const {
@@ -98,7 +98,7 @@ class Sorter {
     uint32_t* const counts = shared().starts;
     if (threadIdx.x < kDigits) counts[threadIdx.x] = 0;
     __syncthreads();
-    ForEachInShare(
+    ForEachInChunk(
         count, [&](int64_t i) { return items_[i]; },
         [&](int64_t, SortItem item, bool exists) {
           if (exists) atomicAdd(counts + Digit(item, shift), 1u);
@@ -116,7 +116,7 @@ class Sorter {
     uint32_t earlier = 0, all = 0;
 #pragma unroll 16
     for (unsigned block = threadIdx.x / kDigits; block < gridDim.x;
-         block += kShareThreads / kDigits) {
+         block += kChunkThreads / kDigits) {
       const uint32_t count = digit_counts_[block * kDigits + digit];
       earlier += block < blockIdx.x ? count : 0;
       all += count;
@@ -147,21 +147,21 @@ class Sorter {
     __syncthreads();
   }
 
-  JSPARSE_DEVICE void MoveShare(Range share, int shift) const {
-    if (share.size() == 0) return;
+  JSPARSE_DEVICE void MoveChunk(Range chunk, int shift) const {
+    if (chunk.size() == 0) return;
     const auto load = [&](int64_t first) {
       Held held;
 #pragma unroll
-      for (int turn = 0; turn < kItemsPerThread; ++turn) {
-        held.at[turn] = items_[Min(first + HeldPosition(turn), share.end - 1)];
+      for (int nth = 0; nth < kItemsPerThread; ++nth) {
+        held.at[nth] = items_[Min(first + HeldPosition(nth), chunk.end - 1)];
       }
       return held;
     };
-    Held next = load(share.begin);
-    for (int64_t first = share.begin; first < share.end; first += kTileItems) {
+    Held next = load(chunk.begin);
+    for (int64_t first = chunk.begin; first < chunk.end; first += kTileItems) {
       const Held held = next;
       next = load(first + kTileItems);
-      const int size = Min<int64_t>(share.end - first, kTileItems);
+      const int size = Min<int64_t>(chunk.end - first, kTileItems);
       SortTile(held, size, shift);
       WriteTile(size, shift);
     }
@@ -173,9 +173,9 @@ class Sorter {
     for (int digit = LaneInWarp(); digit < kDigits; digit += kWarp) counts[digit] = 0;
     int ranks[kItemsPerThread] = {};
 #pragma unroll
-    for (int turn = 0; turn < kItemsPerThread; ++turn) {
-      if (HeldPosition(turn) - LaneInWarp() >= size) continue;
-      ranks[turn] = RankInWarp(Digit(held.at[turn], shift), HeldPosition(turn) < size, counts);
+    for (int nth = 0; nth < kItemsPerThread; ++nth) {
+      if (HeldPosition(nth) - LaneInWarp() >= size) continue;
+      ranks[nth] = RankInWarp(Digit(held.at[nth], shift), HeldPosition(nth) < size, counts);
     }
     __syncthreads();
     if (threadIdx.x < kDigits) {
@@ -190,14 +190,14 @@ class Sorter {
     }
     TurnCountsIntoStarts();
 #pragma unroll
-    for (int turn = 0; turn < kItemsPerThread; ++turn) {
-      const int digit = Digit(held.at[turn], shift);
-      ranks[turn] += shared().starts[digit] + counts[digit];
+    for (int nth = 0; nth < kItemsPerThread; ++nth) {
+      const int digit = Digit(held.at[nth], shift);
+      ranks[nth] += shared().starts[digit] + counts[digit];
     }
     __syncthreads();  // The tile takes the counts' memory.
 #pragma unroll
-    for (int turn = 0; turn < kItemsPerThread; ++turn) {
-      if (HeldPosition(turn) < size) shared().tile[ranks[turn]] = held.at[turn];
+    for (int nth = 0; nth < kItemsPerThread; ++nth) {
+      if (HeldPosition(nth) < size) shared().tile[ranks[nth]] = held.at[nth];
     }
     __syncthreads();
   }
@@ -220,8 +220,8 @@ class Sorter {
   JSPARSE_DEVICE void WriteTile(int size, int shift) const {
     Shared& memory = shared();
 #pragma unroll
-    for (int turn = 0; turn < kItemsPerThread; ++turn) {
-      const int i = turn * kShareThreads + threadIdx.x;
+    for (int nth = 0; nth < kItemsPerThread; ++nth) {
+      const int i = nth * kChunkThreads + threadIdx.x;
       if (i >= size) continue;
       const SortItem item = memory.tile[i];
       const int digit = Digit(item, shift);

@@ -1,4 +1,4 @@
-// Adds two tensors whose entries are sorted and distinct. `merge.py` defines the result.
+// Adds two tensors whose entries are sorted and distinct. `kernels/merge` defines the result.
 #include <algorithm>
 #include <vector>
 

@@ -73,19 +73,19 @@ struct RowOffsets {
 // Row r of the result is the sum over its entries k of weights[slots[k]] * x[sources[k]].
 template <typename T, typename Index>
 struct RowSums {
-  RowOffsets layout;
+  RowOffsets row_offsets;
   const Index* sources;
   const int32_t* slots;           // Null: entry k has slot k.
   const Accumulator<T>* weights;  // Null: all ones.
   const T* x;
   int64_t x_rows;
   int64_t width;
-  Accumulator<T>* partials;  // [layout.NumPieces(), width]
+  Accumulator<T>* partials;  // [row_offsets.NumPieces(), width]
 
   JSPARSE_INLINE Accumulator<T> Weight(int64_t entry) const {
     if (!weights) return 1;
     if (!slots) return weights[entry];
-    return InRange(slots[entry], layout.entries) ? weights[slots[entry]] : 0;
+    return InRange(slots[entry], row_offsets.entries) ? weights[slots[entry]] : 0;
   }
 };
 

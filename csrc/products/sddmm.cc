@@ -1,4 +1,4 @@
-// out[k] = dot(a[row[k]], b[col[k]]). `sddmm.py` defines the result.
+// out[k] = dot(a[row[k]], b[col[k]]). `kernels/products/sddmm.py` defines the result.
 #include "products/row_tasks.h"
 
 namespace jsparse {

@@ -1,11 +1,11 @@
-// out[k] = dot(a[row[k]], b[col[k]]). `sddmm.py` defines the result.
+// out[k] = dot(a[row[k]], b[col[k]]). `kernels/products/sddmm.py` defines the result.
 #pragma once
 
-#include "shared/team.cuh"
+#include "shared/subwarp.cuh"
 
 namespace jsparse::cuda {
 
-// Each lane reads the ids and writes the result of one entry, so both are coalesced. Its team
+// Each lane reads the ids and writes the result of one entry, so both are coalesced. Its subwarp
 // multiplies its lanes' entries together, a few at a time.
 template <typename A, typename B, typename Index, int kLength>
 struct DotRows {
@@ -13,7 +13,7 @@ struct DotRows {
   using Real = Accumulator<B>;
 
   RowDots<A, B, Index> dots;
-  Team team;  // Of one way.
+  Subwarp subwarp;  // Of one way.
 
   JSPARSE_DEVICE void Run() const {
     const int lane = LaneInWarp();
@@ -30,17 +30,17 @@ struct DotRows {
  private:
   JSPARSE_DEVICE Real DotOfOwnRows(Index own_row, Index own_col) const {
     Real own_dot = 0;
-    for (int first = 0; first < team.size(); first += kLoadsInFlight) {
+    for (int first = 0; first < subwarp.size(); first += kLoadsInFlight) {
       const A* a[kLoadsInFlight];
       const B* b[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        a[i] = dots.a + team.From(first + i, own_row) * dots.width;
-        b[i] = dots.b + team.From(first + i, own_col) * dots.width;
+        a[i] = dots.a + subwarp.From(first + i, own_row) * dots.width;
+        b[i] = dots.b + subwarp.From(first + i, own_col) * dots.width;
       }
       Real sums[kLoadsInFlight] = {};
 #pragma unroll 1
-      for (int64_t at = team.Lane() * kLength; at < dots.width; at += team.size() * kLength) {
+      for (int64_t at = subwarp.Lane() * kLength; at < dots.width; at += subwarp.size() * kLength) {
 #pragma unroll
         for (int i = 0; i < kLoadsInFlight; ++i) {
           const auto left = Load<kLength>(a[i] + at), right = Load<kLength>(b[i] + at);
@@ -50,8 +50,8 @@ struct DotRows {
       }
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
-        const Real dot = team.SumOverColumns(sums[i]);
-        if (team.Lane() == first + i) own_dot = dot;
+        const Real dot = subwarp.SumOverColumns(sums[i]);
+        if (subwarp.Lane() == first + i) own_dot = dot;
       }
     }
     return own_dot;
@@ -62,7 +62,7 @@ template <typename A, typename B, typename Index>
 ffi::Error LaunchDotRows(cudaStream_t stream, const RowDots<A, B, Index>& dots) {
   return DispatchLength<B>(dots.width, AddressBits(dots.a, dots.b), [&](auto length) {
     constexpr int kLength = decltype(length)::value;
-    // A team that spans a cache line loads as well as a larger one, and shuffles less.
+    // A subwarp that spans a cache line loads as well as a larger one, and shuffles less.
     constexpr int64_t kLineBytes = 128;
     const int bits = LaneBits(Min<int64_t>(dots.width, kLineBytes / sizeof(B)) / kLength);
     return Launch(stream, DotRows<A, B, Index, kLength>{dots, {bits, bits}}, {dots.entries});

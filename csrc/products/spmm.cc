@@ -1,4 +1,5 @@
-// out[row[k]] += w[k] * x[col[k]] on compressed rows. `spmm.py` defines the result.
+// out[row[k]] += w[k] * x[col[k]] on compressed rows. `kernels/products/spmm.py` defines the
+// result.
 #include "products/row_tasks.h"
 #include "shared/pages.h"
 
@@ -15,7 +16,7 @@ ffi::Error Spmm(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buffer slo
   return operands.Dispatch([&](const auto& sums) {
     DispatchIsa([&](auto loops) {
       SumPieces(pool, loops, sums);
-      const RowTasks tasks(sums.layout, sums.width, /*cost_per_row=*/1);
+      const RowTasks tasks(sums.row_offsets, sums.width, /*cost_per_row=*/1);
       ParallelFor(pool, tasks.count(), [&](int64_t task, int64_t) {
         const Range rows = tasks[task];
         loops.SumRows(sums, rows, {out_bytes + rows.begin * row_bytes, is_bfloat16});

@@ -1,4 +1,5 @@
-// out[row[k]] += w[k] * x[col[k]] on compressed rows. `spmm.py` defines the result.
+// out[row[k]] += w[k] * x[col[k]] on compressed rows. `kernels/products/spmm.py` defines the
+// result.
 #pragma once
 
 #include "products/sums.cuh"
@@ -15,12 +16,12 @@ struct StoreRows {
   bool is_bfloat16;
 
   JSPARSE_DEVICE void Run() const {
-    const RowOffsets& layout = summer.sums.layout;
+    const RowOffsets& row_offsets = summer.sums.row_offsets;
     for (int64_t tile = blockIdx.y; tile < summer.NumTiles(); tile += gridDim.y) {
       const int64_t column = summer.FirstColumn(tile);
-      summer.team.ForEachRow(layout.rows, [&](int64_t row) {
-        const bool exists = row < layout.rows;
-        const auto sum = summer.SumRow(exists ? layout.Entries(row) : Range{0, 0}, column);
+      summer.subwarp.ForEachRow(row_offsets.rows, [&](int64_t row) {
+        const bool exists = row < row_offsets.rows;
+        const auto sum = summer.SumRow(exists ? row_offsets.Entries(row) : Range{0, 0}, column);
         if (!exists || !summer.Owns(column)) return;
         const int64_t at = row * summer.sums.width + column;
         if (is_bfloat16) {
@@ -39,7 +40,7 @@ ffi::Error LaunchStoreRows(cudaStream_t stream, const Summer<T, Index, kLength>&
                            Buffer out) {
   const StoreRows<T, Index, kLength> kernel{summer, out.untyped_data(),
                                             out.element_type() == ffi::BF16};
-  return Launch(stream, kernel, {Rows(out) * summer.team.size(), summer.NumTiles()});
+  return Launch(stream, kernel, {Rows(out) * summer.subwarp.size(), summer.NumTiles()});
 }
 
 inline ffi::Error Spmm(cudaStream_t stream, Buffer offsets, Buffer sources, Buffer slots,

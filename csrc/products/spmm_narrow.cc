@@ -1,8 +1,8 @@
 // spmm for rows of a few numbers, where sorting the entries would cost more than the product.
 //
-// Each stretch of entries is added into its own copies of the result, which are then summed in
-// order. Consecutive entries take turns among a stretch's copies, so that a hot row is no chain
-// of dependent additions. The shape of `copies`, [stretches, turns, stride], sets both counts.
+// Each chunk of entries is added into its own copies of the result, which are then summed in
+// order. Consecutive entries go to different copies, so that a hot row is no chain of dependent
+// additions. The shape of `copies`, [chunks, copies_per_chunk, stride], sets both counts.
 #include <algorithm>
 
 #include "shared/loops.h"
@@ -19,12 +19,12 @@ struct Scatter {
   const Index* cols;  // Null: entry k reads row k.
   int64_t out_rows, x_rows;
 
-  // `turns` is a power of two.
+  // `copies_per_chunk` is a power of two.
   template <int kWidth>
-  void AddTo(Accumulator<T>* __restrict copies, int64_t turns, int64_t stride,
+  void AddTo(Accumulator<T>* __restrict copies, int64_t copies_per_chunk, int64_t stride,
              Range entries) const {
     const Scatter self = *this;  // A copy, which the stores below cannot alias.
-    std::fill_n(copies, turns * stride, 0);
+    std::fill_n(copies, copies_per_chunk * stride, 0);
     for (int64_t k = entries.begin; k < entries.end; ++k) {
       if (self.cols) {
         PrefetchRow(self.x, self.cols[Min(k + kMostRowsAhead, entries.end - 1)],
@@ -33,7 +33,7 @@ struct Scatter {
       const int64_t row = self.rows[k], col = self.cols ? self.cols[k] : k;
       if (!InRange(row, self.out_rows) || !InRange(col, self.x_rows)) continue;
       const Accumulator<T> weight = self.weights ? self.weights[k] : 1;
-      Accumulator<T>* const to = copies + (k & (turns - 1)) * stride + row * kWidth;
+      Accumulator<T>* const to = copies + (k & (copies_per_chunk - 1)) * stride + row * kWidth;
       for (int i = 0; i < kWidth; ++i) to[i] += weight * Widen(self.x[col * kWidth + i]);
     }
   }
@@ -55,7 +55,7 @@ ffi::Error SpmmNarrow(ffi::ThreadPool pool, Buffer weights, Buffer x, Buffer row
                       Output out, Output copies) {
   const int64_t width = Width(x), size = out->element_count();
   if (width > 4) return ffi::Error::InvalidArgument("jsparse: these rows are not narrow");
-  const int64_t stretches = copies->dimensions()[0], turns = copies->dimensions()[1];
+  const int64_t chunks = copies->dimensions()[0], copies_per_chunk = copies->dimensions()[1];
   const int64_t stride = Max(size, copies->dimensions()[2]);
   return DispatchFloat(x, [&](auto value) {
     return DispatchIndex(rows, [&](auto index) {
@@ -64,16 +64,16 @@ ffi::Error SpmmNarrow(ffi::ThreadPool pool, Buffer weights, Buffer x, Buffer row
       using Real = Accumulator<T>;
       const Scatter<T, Index> scatter{Data<Real>(weights), Data<T>(x), Data<Index>(rows),
                                       Data<Index>(cols),   Rows(*out), Rows(x)};
-      Real* const sums = Data<Real>(stretches * turns > 1 ? *copies : *out);
-      Chunks{Rows(rows), stretches}.ForEach(pool, [&](int64_t stretch, Range entries) {
-        Real* const own = sums + stretch * turns * stride;
-        if (width == 1) scatter.template AddTo<1>(own, turns, stride, entries);
-        if (width == 2) scatter.template AddTo<2>(own, turns, stride, entries);
-        if (width == 3) scatter.template AddTo<3>(own, turns, stride, entries);
-        if (width == 4) scatter.template AddTo<4>(own, turns, stride, entries);
+      Real* const sums = Data<Real>(chunks * copies_per_chunk > 1 ? *copies : *out);
+      Chunks{Rows(rows), chunks}.ForEach(pool, [&](int64_t chunk, Range entries) {
+        Real* const own = sums + chunk * copies_per_chunk * stride;
+        if (width == 1) scatter.template AddTo<1>(own, copies_per_chunk, stride, entries);
+        if (width == 2) scatter.template AddTo<2>(own, copies_per_chunk, stride, entries);
+        if (width == 3) scatter.template AddTo<3>(own, copies_per_chunk, stride, entries);
+        if (width == 4) scatter.template AddTo<4>(own, copies_per_chunk, stride, entries);
       });
-      if (stretches * turns > 1)
-        SumCopies(pool, sums, stretches * turns, stride, size, Data<Real>(*out));
+      if (chunks * copies_per_chunk > 1)
+        SumCopies(pool, sums, chunks * copies_per_chunk, stride, size, Data<Real>(*out));
       return ffi::Error::Success();
     });
   });

@@ -51,8 +51,9 @@ __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range ro
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     ColumnSum<kLanes, kVectors, Real> sum;
     sum.last = columns.size() - kLanes;
-    const Range entries = sums.layout.Entries(row);
-    const int64_t ahead = Min(RowsAhead(kBytes, kVectorBytes), sums.layout.entries - entries.end);
+    const Range entries = sums.row_offsets.Entries(row);
+    const int64_t ahead =
+        Min(RowsAhead(kBytes, kVectorBytes), sums.row_offsets.entries - entries.end);
     const auto add = [&](int64_t k, Real weight) __attribute__((always_inline)) {
       // For single numbers the loop is so short that the processor runs far enough ahead itself.
       if constexpr (kLanes > 1) {
@@ -65,14 +66,14 @@ __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range ro
         sum.Add(weight, reinterpret_cast<const T*>(x + source * row_bytes));
       }
     };
-    if (sums.layout.IsLong(entries)) {
-      sums.layout.ForEachPiece(entries, [&](int64_t piece) __attribute__((always_inline)) {
+    if (sums.row_offsets.IsLong(entries)) {
+      sums.row_offsets.ForEachPiece(entries, [&](int64_t piece) __attribute__((always_inline)) {
         sum.Add(1, sums.partials + piece * sums.width + columns.begin);
       });
     } else if (slots) {
       for (int64_t k = entries.begin; k < entries.end; ++k) {
         PrefetchRow(weights, slots[k + ahead], sizeof(Real));
-        add(k, InRange(slots[k], sums.layout.entries) ? weights[slots[k]] : 0);
+        add(k, InRange(slots[k], sums.row_offsets.entries) ? weights[slots[k]] : 0);
       }
     } else {
       for (int64_t k = entries.begin; k < entries.end; ++k) add(k, weights[k & weight_mask]);
@@ -97,10 +98,10 @@ __attribute__((noinline)) void SumNumbers(const RowSums<Real, Index> sums, Range
                                                                 : Real{0};
   };
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const Range entries = sums.layout.Entries(row);
+    const Range entries = sums.row_offsets.Entries(row);
     Real even = 0, odd = 0;
-    if (__builtin_expect(sums.layout.IsLong(entries), false)) {
-      sums.layout.ForEachPiece(entries, [&](int64_t piece) { even += sums.partials[piece]; });
+    if (__builtin_expect(sums.row_offsets.IsLong(entries), false)) {
+      sums.row_offsets.ForEachPiece(entries, [&](int64_t piece) { even += sums.partials[piece]; });
     } else {
       int64_t k = entries.begin;
       for (; k + 1 < entries.end; k += 2) even += term(k), odd += term(k + 1);

@@ -4,7 +4,7 @@
 // are in shared memory: the scalars once for the block, and all others once for each thread.
 #pragma once
 
-#include "shared/team.cuh"
+#include "shared/subwarp.cuh"
 
 namespace jsparse::cuda {
 

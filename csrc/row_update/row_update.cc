@@ -1,5 +1,5 @@
-// Sums each touched row's gradients and applies the rule, in place. `row_update.py` defines the
-// result.
+// Sums each touched row's gradients and applies the rule, in place. `kernels/row_update` defines
+// the result.
 #include <algorithm>
 #include <vector>
 
@@ -49,20 +49,20 @@ void PrefetchArrays(const RowRule<Real>& rule, int64_t row) {
   }
 }
 
-// `sorted_ids` and the layout come from the group kernel, so each group has a distinct, valid id.
+// `sorted_ids` and the offsets come from the group kernel, so each group has a distinct, valid id.
 template <typename Loops, typename T, typename Index>
 void Update(ffi::ThreadPool& pool, Loops loops, const RowSums<T, Index>& sums,
             const Index* sorted_ids, const RowRule<Accumulator<T>>& rule) {
   using Real = Accumulator<T>;
   SumPieces(pool, loops, sums);
-  const RowTasks tasks(sums.layout, sums.width, kCostPerRow);
+  const RowTasks tasks(sums.row_offsets, sums.width, kCostPerRow);
   const int64_t tile_rows =
-      std::clamp<int64_t>(kTileElements / sums.width, 1, Min(kMostTileRows, sums.layout.rows));
+      std::clamp<int64_t>(kTileElements / sums.width, 1, Min(kMostTileRows, sums.row_offsets.rows));
   std::vector<Registers<Real>> registers;
   for (int64_t worker = 0; worker < NumWorkers(pool, tasks.count()); ++worker) {
     registers.emplace_back(rule, tile_rows * sums.width);
   }
-  const auto id_of = [&](int64_t group) { return sorted_ids[sums.layout.offsets[group]]; };
+  const auto id_of = [&](int64_t group) { return sorted_ids[sums.row_offsets.offsets[group]]; };
 
   ParallelFor(pool, tasks.count(), [&](int64_t task, int64_t worker) {
     const Range groups = tasks[task];
@@ -94,8 +94,8 @@ ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer starts, Buffer sources, Buffer
   return operands.Dispatch([&](auto sums) {
     using Index = std::decay_t<decltype(*sums.sources)>;
     using Real = std::decay_t<decltype(*sums.partials)>;
-    sums.layout.rows = *Data<int32_t>(count);
-    if (sums.layout.rows == 0) return ffi::Error::Success();
+    sums.row_offsets.rows = *Data<int32_t>(count);
+    if (sums.row_offsets.rows == 0) return ffi::Error::Success();
     DispatchIsa([&](auto loops) {
       Update(pool, loops, sums, Data<Index>(sorted_ids), rule.Typed<Real>());
     });

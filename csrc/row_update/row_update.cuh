@@ -1,5 +1,5 @@
-// Sums each touched row's gradients and applies the rule, in place. `row_update.py` defines the
-// result.
+// Sums each touched row's gradients and applies the rule, in place. `kernels/row_update` defines
+// the result.
 #pragma once
 
 #include "products/sums.cuh"
@@ -15,19 +15,19 @@ struct UpdateRows {
 
   Summer<T, Index, kLength> summer;
   RowRule<Real> rule;
-  // These and the layout come from the group kernel, so each group has a distinct, valid id.
+  // These and the offsets come from the group kernel, so each group has a distinct, valid id.
   const Index* sorted_ids;
   const int32_t* num_groups;
-  // A team cannot hold a row of several tiles at once. It finds each of the program's row sums in
-  // a pass of its own, which stops at that instruction, and only the last pass writes.
+  // A subwarp cannot hold a row of several tiles at once. It finds each of the program's row sums
+  // in a pass of its own, which stops at that instruction, and only the last pass writes.
   int sum_passes;
 
   JSPARSE_DEVICE void Run() const {
     const RuleMachine machine(rule);
     const int64_t count = *num_groups;
-    summer.team.ForEachRow(count, [&](int64_t group) {
+    summer.subwarp.ForEachRow(count, [&](int64_t group) {
       const bool exists = group < count;
-      const Range entries = exists ? summer.sums.layout.Entries(group) : Range{0, 0};
+      const Range entries = exists ? summer.sums.row_offsets.Entries(group) : Range{0, 0};
       const Index id = exists ? sorted_ids[entries.begin] : -1;
       for (int pass = 0; pass <= sum_passes; ++pass) {
         if (pass < sum_passes) machine.SavedSum(pass) = 0;
@@ -49,7 +49,7 @@ struct UpdateRows {
     RunProgram(machine, is_owner, pass);
     __syncwarp();  // Every lane has read the numbers that belong to the whole row.
     if (is_owner && pass == sum_passes) {
-      const bool finishes_row = tile == summer.NumTiles() - 1 && summer.team.Lane() == 0;
+      const bool finishes_row = tile == summer.NumTiles() - 1 && summer.subwarp.Lane() == 0;
       machine.WriteArrays(id, column, finishes_row);
     }
   }
@@ -78,7 +78,7 @@ struct UpdateRows {
 #pragma unroll
       for (int i = 0; i < kLength; ++i) sum += values.at[i];
     }
-    return summer.team.SumOverColumns(sum);
+    return summer.subwarp.SumOverColumns(sum);
   }
 };
 
@@ -96,7 +96,7 @@ ffi::Error LaunchUpdateRows(cudaStream_t stream, const Summer<T, Index, kLength>
   };
   int threads = Kernel::kThreads;
   while (threads > kWarp && bytes_for(threads) > kMostSharedBytes) threads /= 2;
-  const Grid grid{summer.sums.layout.rows * summer.team.size(), 1, bytes_for(threads)};
+  const Grid grid{summer.sums.row_offsets.rows * summer.subwarp.size(), 1, bytes_for(threads)};
   return Launch(stream, kernel, grid, threads);
 }
 

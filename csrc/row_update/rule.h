@@ -1,8 +1,8 @@
 // An optimiser's row rule as a short program, shared by the CPU and CUDA kernels.
 //
-// Rules are written in JAX and translated by `rule_program.py`. A register holds one number for
-// each element of a row. Register 0 starts as the summed gradient; the arrays being updated and
-// then the scalars follow.
+// Rules are written in JAX and translated by `kernels/row_update/program.py`. A register holds one
+// number for each element of a row. Register 0 starts as the summed gradient; the arrays being
+// updated and then the scalars follow.
 #pragma once
 
 #include <cmath>
@@ -11,7 +11,7 @@
 
 namespace jsparse {
 
-// In the order of `Op` in `rule_program.py`. Comparisons give 0 or 1.
+// In the order of `Op` in `kernels/row_update/program.py`. Comparisons give 0 or 1.
 enum class Op : uint8_t {
   kAdd,
   kSubtract,
@@ -110,7 +110,7 @@ struct UpdatedArray {
   uint8_t result;  // The register that holds the new value.
 };
 
-// The same limits stand in `rule_program.py`.
+// The same limits stand in `kernels/row_update/program.py`.
 constexpr int kMaxArrays = 8;
 constexpr int kMaxInstructions = 128;
 constexpr int kMaxRegisters = 48;

@@ -15,7 +15,8 @@ struct Compressed {
   const int32_t* slots;  // Null: position k has slot k.
   int64_t rows, columns, num_slots;
 
-  // Nothing, unless the three arrays are a `Layout` of a matrix with this many columns and slots.
+  // Nothing, unless the three arrays are the `CompressedRows` of a matrix with this many columns
+  // and slots.
   static std::optional<Compressed> Checked(ffi::ThreadPool& pool, Buffer offsets, Buffer sources,
                                            Buffer slots, int64_t columns, int64_t num_slots);
 
@@ -33,12 +34,12 @@ struct Compressed {
   }
 };
 
-inline ffi::Error CorruptLayout() {
+inline ffi::Error CorruptRows() {
   return ffi::Error::InvalidArgument("jsparse: the plan or the prepared matrix is corrupt");
 }
 
 template <typename Binding>
-auto BindLayout(Binding&& binding) {
+auto BindCompressed(Binding&& binding) {
   return std::move(binding).template Arg<Buffer>().template Arg<Buffer>().template Arg<Buffer>();
 }
 

@@ -71,15 +71,16 @@ struct RowSumOperands {
   // Calls `run` with the typed RowSums.
   template <typename Run>
   ffi::Error Dispatch(Run&& run) const {
-    const RowOffsets layout{Data<int32_t>(offsets), Rows(offsets) - 1, Rows(sources), piece_length};
-    if (Rows(partials) < layout.NumPieces()) {
+    const RowOffsets row_offsets{Data<int32_t>(offsets), Rows(offsets) - 1, Rows(sources),
+                                 piece_length};
+    if (Rows(partials) < row_offsets.NumPieces()) {
       return ffi::Error::InvalidArgument("jsparse: too little room for partial sums");
     }
     return DispatchFloat(x, [&](auto value) {
       return DispatchIndex(sources, [&](auto index) {
         using T = decltype(value);
         using Index = decltype(index);
-        return run(RowSums<T, Index>{layout, Data<Index>(sources), Data<int32_t>(slots),
+        return run(RowSums<T, Index>{row_offsets, Data<Index>(sources), Data<int32_t>(slots),
                                      Data<Accumulator<T>>(weights), Data<T>(x), Rows(x), Width(x),
                                      Data<Accumulator<T>>(partials)});
       });

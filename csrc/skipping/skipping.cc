@@ -1,4 +1,4 @@
-// A dense product that skips the zeros of its left factor. `skipping.py` defines the result.
+// A dense product that skips the zeros of its left factor. `kernels/skipping` defines the result.
 //
 // The non-zeros are listed once. Each task then takes a panel of the right factor, a block at a
 // time so that it stays in the cache, and adds up the rows of it that the non-zeros name. Every
@@ -17,7 +17,7 @@ constexpr int64_t kMostRowsPerTask = 1024;
 // Fewer non-zeros than this in a row of a block do not repay loading and storing the row's sums.
 constexpr float kNonzerosPerVisit = 24;
 
-// A matrix in either layout.
+// A matrix stored by rows or by columns.
 template <typename T>
 struct Strided {
   T* data;

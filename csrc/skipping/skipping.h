@@ -14,7 +14,7 @@ struct Nonzero {
 // each band of a block packs its rows' non-zeros at the start of a space that could hold all.
 struct Nonzeros {
   static constexpr int64_t kBand = 64;
-  static constexpr int64_t kLeastDepth = 64;  // The same number stands in `skipping.py`.
+  static constexpr int64_t kLeastDepth = 64;  // The same number stands in `kernels/skipping`.
   static constexpr int64_t kMostDepth = 512;
 
   Nonzero* items;

@@ -1,5 +1,5 @@
 // Products of two sparse matrices, a row at a time in a dense accumulator (Gustavson's method).
-// `spgemm_xla.py` defines the results.
+// `kernels/spgemm/xla.py` defines the results.
 #include "shared/compressed.h"
 #include "shared/pages.h"
 #include "spgemm/column_sorter.h"
@@ -7,11 +7,10 @@
 namespace jsparse {
 namespace {
 
-// Calls `run(rows, state)` on stretches of the product's rows. Each worker has its own state,
+// Calls `run(rows, state)` on chunks of the product's rows. Each worker has its own state,
 // which is made from the number of columns.
 template <typename State, typename Run>
-void ForEachStretch(ffi::ThreadPool& pool, const Compressed& a, const Compressed& b,
-                    const Run& run) {
+void ForEachChunk(ffi::ThreadPool& pool, const Compressed& a, const Compressed& b, const Run& run) {
   constexpr int64_t kMostTasks = 256;
   const int64_t products = a.entries() * CeilDiv(b.entries(), Max<int64_t>(b.rows, 1));
   const Chunks entries{a.entries(), std::clamp<int64_t>(products / kWorkPerTask, 1, kMostTasks)};
@@ -135,9 +134,9 @@ ffi::Error SpgemmOffsets(ffi::ThreadPool pool, Buffer a_offsets, Buffer a_source
   const auto a = Compressed::Checked(pool, a_offsets, a_sources, a_slots, inner, Count(a_sources));
   const auto b =
       Compressed::Checked(pool, b_offsets, b_sources, b_slots, columns, Count(b_sources));
-  if (!a || !b || Count(a_offsets) != Count(*out)) return CorruptLayout();
+  if (!a || !b || Count(a_offsets) != Count(*out)) return CorruptRows();
   int32_t* const offsets = Data<int32_t>(*out);
-  ForEachStretch<Marks>(pool, *a, *b, [&](Range rows, Marks& marks) {
+  ForEachChunk<Marks>(pool, *a, *b, [&](Range rows, Marks& marks) {
     CountRows(*a, *b, rows, marks.data(), offsets + 1);
   });
   int64_t total = offsets[0] = 0;
@@ -154,7 +153,7 @@ ffi::Error SpgemmEntries(ffi::ThreadPool pool, Buffer a_offsets, Buffer a_source
   const int64_t inner = Count(b_offsets) - 1, capacity = Count(*values);
   const auto a = Compressed::Checked(pool, a_offsets, a_sources, a_slots, inner, Count(a_values));
   const auto b = Compressed::Checked(pool, b_offsets, b_sources, b_slots, columns, Count(b_values));
-  if (!a || !b || a->rows == 0 || Count(a_offsets) != Count(offsets)) return CorruptLayout();
+  if (!a || !b || a->rows == 0 || Count(a_offsets) != Count(offsets)) return CorruptRows();
   const RowOffsets result{Data<int32_t>(offsets), a->rows, capacity, 1};
   int32_t* const coordinates = Data<int32_t>(*indices);
   AskForHugePages({*indices, *values});
@@ -164,7 +163,7 @@ ffi::Error SpgemmEntries(ffi::ThreadPool pool, Buffer a_offsets, Buffer a_source
     const Factors<T> factors{*a, *b, a->InOrder(Data<T>(a_values), a_room),
                              b->InOrder(Data<T>(b_values), b_room)};
     T* const sums = Data<T>(*values);
-    ForEachStretch<RowBuilder<T>>(pool, *a, *b, [&](Range rows, RowBuilder<T>& builder) {
+    ForEachChunk<RowBuilder<T>>(pool, *a, *b, [&](Range rows, RowBuilder<T>& builder) {
       BuildRows(factors, result, rows, builder, coordinates, sums);
     });
     const int64_t used = result.Entries(a->rows - 1).end;
@@ -183,7 +182,7 @@ ffi::Error SpgemmPlanned(ffi::ThreadPool pool, Buffer a_offsets, Buffer a_source
   const auto b = Compressed::Checked(pool, b_offsets, b_sources, b_slots, columns, Count(b_values));
   const auto c = Compressed::Checked(pool, c_offsets, c_sources, c_slots, columns,
                                      Count(sampled ? given : *out));
-  if (!a || !b || !c || a->rows != c->rows) return CorruptLayout();
+  if (!a || !b || !c || a->rows != c->rows) return CorruptRows();
   const bool has_padding = (sampled ? a : c)->entries() < Count(*out);
   has_padding ? FillWithZeros(pool, *out) : AskForHugePages({*out});
   return DispatchScalar(*out, [&](auto value) {
@@ -191,14 +190,14 @@ ffi::Error SpgemmPlanned(ffi::ThreadPool pool, Buffer a_offsets, Buffer a_source
     std::vector<T> a_room, b_room;
     const Factors<T> factors{*a, *b, sampled ? nullptr : a->InOrder(Data<T>(given), a_room),
                              b->InOrder(Data<T>(b_values), b_room)};
-    ForEachStretch<std::vector<T>>(pool, *a, *b, [&](Range rows, std::vector<T>& row) {
+    ForEachChunk<std::vector<T>>(pool, *a, *b, [&](Range rows, std::vector<T>& row) {
       if (!sampled) return MultiplyRows(factors, *c, rows, row.data(), Data<T>(*out));
       SampleRows(*a, *b, *c, factors.b_values, Data<T>(given), rows, row.data(), Data<T>(*out));
     });
   });
 }
 
-auto BindFactors() { return BindLayout(BindLayout(BindThreadPool())); }
+auto BindFactors() { return BindCompressed(BindCompressed(BindThreadPool())); }
 
 }  // namespace
 
@@ -215,7 +214,7 @@ JSPARSE_HANDLER(jsparse_spgemm_entries, SpgemmEntries,
                     .Attr<int64_t>("columns"));
 
 JSPARSE_HANDLER(jsparse_spgemm_planned, SpgemmPlanned,
-                BindLayout(BindFactors())
+                BindCompressed(BindFactors())
                     .Arg<Buffer>()  // a's or c's values
                     .Arg<Buffer>()  // b's values
                     .Ret<Buffer>()

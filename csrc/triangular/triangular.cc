@@ -1,4 +1,4 @@
-// Substitution on compressed rows, in place. `triangular.py` defines the result.
+// Substitution on compressed rows, in place. `kernels/triangular` defines the result.
 #include "shared/compressed.h"
 
 namespace jsparse {
@@ -17,8 +17,8 @@ struct Substitution {
   void Run(T* x, int64_t step, int64_t systems) const {
     if (kSystems) systems = step = kSystems;
     T sums[kSystems ? kSystems : kSystemsPerTask];
-    for (int64_t turn = 0; turn < matrix.rows; ++turn) {
-      const int64_t row = lower ? turn : matrix.rows - 1 - turn;
+    for (int64_t solved = 0; solved < matrix.rows; ++solved) {
+      const int64_t row = lower ? solved : matrix.rows - 1 - solved;
       std::copy_n(x + row * step, systems, sums);
       for (int64_t k = matrix.offsets[row]; k < matrix.offsets[row + 1]; ++k) {
         const int64_t column = matrix.sources[k];
@@ -35,7 +35,7 @@ struct Substitution {
 ffi::Error Substitute(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buffer slots,
                       Buffer values, Buffer diagonal, Buffer, Output x, bool lower) {
   const auto matrix = Compressed::Checked(pool, offsets, sources, slots, Rows(*x), Count(values));
-  if (!matrix || matrix->rows != Rows(*x)) return CorruptLayout();
+  if (!matrix || matrix->rows != Rows(*x)) return CorruptRows();
   const int64_t systems = Width(*x);
   return DispatchScalar(*x, [&](auto value) {
     using T = decltype(value);
@@ -50,7 +50,7 @@ ffi::Error Substitute(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buff
 }  // namespace
 
 JSPARSE_HANDLER(jsparse_substitute, Substitute,
-                BindLayout(BindThreadPool())
+                BindCompressed(BindThreadPool())
                     .Arg<Buffer>()  // values
                     .Arg<Buffer>()  // diagonal
                     .Arg<Buffer>()  // b

@@ -12,7 +12,7 @@ from jax import Array, NamedSharding, P, lax
 from jsparse._core.indexing import PADDING
 
 # The mesh axes over which one dimension of an array is split.
-Axes = tuple[Any, ...]
+MeshAxes = tuple[Any, ...]
 
 
 def _sharding_of(x: Any) -> Any:
@@ -25,26 +25,26 @@ def explicit_mesh(*operands: Any) -> Any:
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-def axes_of(x: Any) -> list[Axes]:
+def axes_of(x: Any) -> list[MeshAxes]:
     """How each dimension of an array or a type is split."""
     spec = _sharding_of(x).spec
     return [() if names is None else tuple(jax.tree.leaves(names)) for names in spec]
 
 
-def spec_of(*dimensions: Axes) -> P:
+def spec_of(*dimensions: MeshAxes) -> P:
     return P(*(names or None for names in dimensions))
 
 
-def count_shards(mesh: Any, axes: Axes) -> int:
+def count_shards(mesh: Any, axes: MeshAxes) -> int:
     return math.prod(mesh.shape[name] for name in axes)
 
 
-def result_type(shape: tuple[int, ...], dtype: Any, mesh: Any, *dimensions: Axes) -> Any:
+def result_type(shape: tuple[int, ...], dtype: Any, mesh: Any, *dimensions: MeshAxes) -> Any:
     sharding = mesh and NamedSharding(mesh, spec_of(*dimensions))
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
-def split_as(x: Array, *dimensions: Axes) -> Array:
+def split_as(x: Array, *dimensions: MeshAxes) -> Array:
     """Splits the first dimensions of `x` like this, and no other. Off a mesh, does nothing."""
     mesh = explicit_mesh(x)
     if mesh is None or axes_of(x) == [*dimensions, *[()] * (x.ndim - len(dimensions))]:
@@ -85,7 +85,7 @@ def on_each_device(
         )(*jax.reshard(operands, jax.tree.broadcast(shardings, operands)))
 
 
-def own_rows(ids: Array, axes: Axes, length: int) -> Array:
+def own_rows(ids: Array, axes: MeshAxes, length: int) -> Array:
     """Ids as rows of this device's shard of `length` rows. Those of other shards become padding."""
     if not axes:
         return ids

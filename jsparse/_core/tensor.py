@@ -45,7 +45,7 @@ class SparseTensor:
     values: Array
     dense_shape: tuple[int, ...]
     # The compressed rows and columns that `prepare` adds.
-    _layouts: Any
+    _compressed: Any
 
     # Makes NumPy leave `array @ tensor` and its like to this class.
     __array_ufunc__ = None
@@ -73,16 +73,16 @@ class SparseTensor:
             _check_coordinates(indices, shape)
         self._assign(checked, values, shape, None)
 
-    def _assign(self, indices: Any, values: Any, shape: tuple[int, ...], layouts: Any) -> None:
-        vars(self).update(indices=indices, values=values, dense_shape=shape, _layouts=layouts)
+    def _assign(self, indices: Any, values: Any, shape: tuple[int, ...], compressed: Any) -> None:
+        vars(self).update(indices=indices, values=values, dense_shape=shape, _compressed=compressed)
 
     @classmethod
     def _unchecked(
-        cls, indices: Any, values: Any, dense_shape: tuple[int, ...], layouts: Any = None
+        cls, indices: Any, values: Any, dense_shape: tuple[int, ...], compressed: Any = None
     ) -> Self:
         """For parts that are known to fit together. Neither converts nor copies them."""
         tensor = object.__new__(cls)
-        tensor._assign(indices, values, dense_shape, layouts)
+        tensor._assign(indices, values, dense_shape, compressed)
         return tensor
 
     @property
@@ -107,8 +107,8 @@ class SparseTensor:
 
     @property
     def is_prepared(self) -> bool:
-        """Whether this matrix holds the layouts that `jsparse.prepare` adds."""
-        return self._layouts is not None
+        """Whether this matrix holds the compressed rows and columns that `jsparse.prepare` adds."""
+        return self._compressed is not None
 
     def entry_mask(self) -> Array:
         """`[capacity]` booleans: true for an entry, false for padding."""
@@ -122,7 +122,7 @@ class SparseTensor:
         """The same slots with other values. A prepared matrix stays prepared."""
         new_values = _as_values(new_values)
         _check_values(new_values, self.capacity)
-        return self._unchecked(self.indices, new_values, self.dense_shape, self._layouts)
+        return self._unchecked(self.indices, new_values, self.dense_shape, self._compressed)
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> Self:
@@ -247,6 +247,10 @@ class SparseTensor:
         values = jnp.where(kept, self.values, jnp.zeros_like(self.values))
         return BCOO((values, indices), shape=self.dense_shape)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of release 0.1 have another name for `_compressed`."""
+        vars(self).update({"_compressed" if k == "_layouts" else k: x for k, x in state.items()})
+
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"A SparseTensor is immutable, so `{name}` cannot be set.")
 
@@ -272,7 +276,7 @@ class SparseTensor:
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
         if holds_strings(self.values):
             refuse_strings()
-        return (self.indices, self.values, self._layouts), self.dense_shape
+        return (self.indices, self.values, self._compressed), self.dense_shape
 
     def tree_flatten_with_keys(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
         children, shape = self.tree_flatten()
@@ -280,8 +284,8 @@ class SparseTensor:
 
     @classmethod
     def tree_unflatten(cls, shape: tuple[int, ...], children: Sequence[Any]) -> Self:
-        indices, values, layouts = children
-        return cls._unchecked(indices, values, shape, layouts)
+        indices, values, compressed = children
+        return cls._unchecked(indices, values, shape, compressed)
 
     if TYPE_CHECKING:  # `jsparse.ops.operators` attaches these.
 

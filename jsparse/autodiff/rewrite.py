@@ -113,8 +113,8 @@ def _product_rows(weights: Any, x: Any, pattern: Any, num_rows: int) -> RowTerms
     if weights is not None:
         weights = jnp.where(is_entry, weights, 0)
     ids = jnp.where(is_entry, ids, PADDING)
-    if len(x) > 2 * pattern.slots:  # `x` is itself a table, which the gradient must not carry.
-        return RowTerms(ids, whole(spmm(weights, x, Pattern(None, sources), pattern.slots)))
+    if len(x) > 2 * pattern.capacity:  # `x` is itself a table, which the gradient must not carry.
+        return RowTerms(ids, whole(spmm(weights, x, Pattern(None, sources), pattern.capacity)))
     return RowTerms(ids, whole(x), pattern.cols, weights)
 
 

@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jsparse._core.checks import as_dense, as_ids, as_size, require_choice
-from jsparse._core.mesh import Axes, count_shards
+from jsparse._core.mesh import MeshAxes, count_shards
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.embedding.lookups import checked_bags
 from jsparse.ops.embedding.pooling import Combiner
@@ -199,7 +199,7 @@ class TableCollection:
             arrays[stack.key], states[stack.key] = self._optimizer(stack).apply(*own)
         return Tables(arrays, self._layout), Tables(states, self._layout)
 
-    def _stacks(self, mesh: Mesh | None, axes: Axes) -> Iterator[Stack]:
+    def _stacks(self, mesh: Mesh | None, axes: MeshAxes) -> Iterator[Stack]:
         alike: dict[Any, list[TableConfig]] = collections.defaultdict(list)
         for _, table in sorted(self._tables.items()):
             num_bytes = table.vocabulary_size * table.dim * table.dtype.itemsize
@@ -298,7 +298,7 @@ def _tables_of(features: Any) -> dict[str, TableConfig]:
     return tables
 
 
-def _row_axes(mesh: Mesh | None, axis_name: Any) -> Axes:
+def _row_axes(mesh: Mesh | None, axis_name: Any) -> MeshAxes:
     if mesh is not None and not (isinstance(mesh, Mesh) and mesh.are_all_axes_explicit):
         raise ValueError(
             f"`mesh` is {mesh!r}, but must be a Mesh whose axes are all explicit. Make it with "

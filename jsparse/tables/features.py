@@ -13,7 +13,7 @@ from jax import Array
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates
 from jsparse._core.mesh import split_like, whole
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.products.kernel import gather
+from jsparse.kernels.products.kernel import gather_rows
 from jsparse.ops.embedding.pooling import pool
 from jsparse.tables.stacks import Stack
 
@@ -65,7 +65,7 @@ def look_up(stack: Stack, array: Array, features: Sequence[Feature], combiner: s
         parts.append(_dense_slots(stack, dense, columns, dtype))
     rows, bags, weights = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
     if all(x.is_plain for x in features):
-        joined = gather(array, rows, fusible=False)
+        joined = gather_rows(array, rows, fusible=False)
     else:
         joined = pool(array, rows, bags, weights, batch * columns, combiner)
     joined = whole(joined).reshape(batch, columns * width)

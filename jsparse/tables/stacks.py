@@ -17,7 +17,7 @@ from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh, make_single_device_sharding
 
 from jsparse._core.indexing import PADDING, is_concrete
-from jsparse._core.mesh import Axes, count_shards, spec_of
+from jsparse._core.mesh import MeshAxes, count_shards, spec_of
 from jsparse._core.slices import is_slices
 
 
@@ -28,7 +28,7 @@ class Stack:
     names: tuple[str, ...]
     sizes: tuple[int, ...]
     mesh: Mesh | None
-    axes: Axes  # Those that split the rows. None of them: whole on every device.
+    axes: MeshAxes  # Those that split the rows. None of them: whole on every device.
 
     @functools.cached_property
     def key(self) -> str:

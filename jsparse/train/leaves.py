@@ -11,7 +11,7 @@ from jsparse._core.dependencies import after_all_reads
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.mesh import explicit_mesh
 from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
-from jsparse.kernels.products.kernel import gather
+from jsparse.kernels.products.kernel import gather_rows
 from jsparse.kernels.row_update.kernel import Clock, RowFunction, update_all_rows, update_rows
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.ordering import coalesce
@@ -91,7 +91,7 @@ def update(function: RowFunction, arrays: list[Array], grad: Any, clock: Clock) 
         return change_rows(param, slots, grad, None)
     summed = coalesce(widened(grad))
     ids = summed.indices
-    weights, *own = (gather(x, ids) for x in arrays)
+    weights, *own = (gather_rows(x, ids) for x in arrays)
     change, *own = change_rows(weights, own, summed.values, ids)
     terms = after_all_reads({0: RowTerms(ids, change)}, own)[0]
     slots = [_set_rows(x, terms.ids, rows, clock) for x, rows in zip(slots, own, strict=True)]

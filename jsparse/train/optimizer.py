@@ -156,15 +156,15 @@ class Optimizer:
     def _init(self, params: Any) -> State:
         tree: Any
         arrays, tree = jax.tree.flatten(params)
-        own = [self._fresh_slots(x) for x in arrays]
-        slots = {name: tree.unflatten([x.get(name) for x in own]) for name in self._slot_names}
+        own = [self._fresh_state(x) for x in arrays]
+        slots = {name: tree.unflatten([x.get(name) for x in own]) for name in self._state_names}
         return State(jnp.zeros((), np.int32), slots)
 
     @property
-    def _slot_names(self) -> list[str]:
+    def _state_names(self) -> list[str]:
         return [*self.slots, _LAST_STEP] if self.catch_up_decay else [*self.slots]
 
-    def _fresh_slots(self, param: Array) -> dict[str, Array]:
+    def _fresh_state(self, param: Array) -> dict[str, Array]:
         if not leaves.is_trained(param):
             return {}
         dtype = accumulator_dtype(param.dtype)
@@ -186,7 +186,7 @@ class Optimizer:
 
     def _step(self, on_leaf: Any, grads: Any, state: State, params: Any) -> tuple[Any, State]:
         """Maps `on_leaf(function, [param, *slots], grad, clock)`, which returns such a list."""
-        names = self._slot_names
+        names = self._state_names
         if not isinstance(state, State) or state.slots.keys() != set(names):
             found = f"has slots {list(state.slots)}" if isinstance(state, State) else "is no State"
             raise ValueError(
@@ -215,8 +215,8 @@ class Optimizer:
 
     def _check_leaf(self, path: str, param: Array, grad: Any, own: list[Any]) -> None:
         leaves.check_gradient(grad, param, f"grads{path}", f"params{path}")
-        expected = jax.eval_shape(self._fresh_slots, param)
-        for name, slot in zip(self._slot_names, own, strict=True):
+        expected = jax.eval_shape(self._fresh_state, param)
+        for name, slot in zip(self._state_names, own, strict=True):
             if (found := _describe(slot)) != (wanted := _describe(expected[name])):
                 raise ValueError(
                     f"`state.slots[{name!r}]{path}` is {found}, but `params{path}` needs "

@@ -41,9 +41,9 @@ class Step(NamedTuple):
     """The number of this step, from 1, as a float."""
 
 
-Slots = dict[str, Array]
+RowState = dict[str, Array]
 # From one row's weights, summed gradient and slots, to its new weights and slots.
-Rule = Callable[[Array, Array, Slots, Step], tuple[Array, Slots]]
+Rule = Callable[[Array, Array, RowState, Step], tuple[Array, RowState]]
 # The least and the greatest value. None leaves that side open.
 Bounds = tuple[float | None, float | None]
 

@@ -1,4 +1,4 @@
-"""The optimisers. Each is a rule for one row, in plain JAX. Slots' names are in checkpoints."""
+"""The optimisers. Each is a rule for one row, in plain JAX. Checkpoints name their state."""
 
 from typing import Any, Unpack
 
@@ -7,7 +7,7 @@ from jax import Array
 from optax import ScalarOrSchedule
 
 from jsparse.train.optimizer import Optimizer, Options, rule_factory
-from jsparse.train.row_rule import Slot, Slots, Step
+from jsparse.train.row_rule import RowState, Slot, Step
 
 
 def _under_root(eps: Any, like: Array) -> Array:
@@ -55,10 +55,10 @@ def sgd(
         [ 1.  -0.5  1. ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
         if momentum is None:
             return w - step.learning_rate * g, {}
-        trace = momentum * slots["trace"] + g
+        trace = momentum * state["trace"] + g
         direction = g + momentum * trace if nesterov else trace
         return w - step.learning_rate * direction, {"trace": trace}
 
@@ -89,9 +89,9 @@ def keras_momentum(
         [ 1.  -0.5  1. ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
         descent = step.learning_rate * g
-        velocity = momentum * slots["velocity"] - descent
+        velocity = momentum * state["velocity"] - descent
         return w + (momentum * velocity - descent if nesterov else velocity), {"velocity": velocity}
 
     return Optimizer(rule, {"velocity": Slot()}, learning_rate, **options)
@@ -119,7 +119,7 @@ def proximal_sgd(
         [1. 0. 1.]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
         rate = step.learning_rate
         return _shrink(w - rate * g, rate * l1) / (1 + rate * l2), {}
 
@@ -148,8 +148,8 @@ def adagrad(
         [ 1.  -0.5  1. ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
-        accumulator = slots["accumulator"] + g * g
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
+        accumulator = state["accumulator"] + g * g
         w = w - step.learning_rate * g / (jnp.sqrt(accumulator) + _beside_root(eps, g))
         return w, {"accumulator": accumulator}
 
@@ -180,8 +180,8 @@ def rowwise_adagrad(
         [ 0.5 -2.5] [ 0. 25.  0.]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
-        accumulator = slots["accumulator"] + jnp.mean(g * g)
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
+        accumulator = state["accumulator"] + jnp.mean(g * g)
         rate = step.learning_rate / (jnp.sqrt(accumulator) + _beside_root(eps, g))
         return w - rate * g, {"accumulator": accumulator}
 
@@ -213,9 +213,9 @@ def proximal_adagrad(
         [ 1.   -0.25  1.  ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
         rate = step.learning_rate
-        accumulator = slots["accumulator"] + g * g
+        accumulator = state["accumulator"] + g * g
         root = jnp.sqrt(accumulator) + _beside_root(0, g)
         w = _shrink(root * w - rate * g, rate * l1) / (root + rate * l2)
         return w, {"accumulator": accumulator}
@@ -252,9 +252,9 @@ def adagrad_da(
         [ 1.  -0.5  1. ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
         rate = step.learning_rate
-        linear, accumulator = slots["linear"] + g, slots["accumulator"] + g * g
+        linear, accumulator = state["linear"] + g, state["accumulator"] + g * g
         root = jnp.sqrt(accumulator) + _beside_root(rate * step.count * l2, g)
         w = rate * _shrink(-linear, step.count * l1) / root
         return w, {"accumulator": accumulator, "linear": linear}
@@ -303,17 +303,17 @@ def ftrl(
     def power(x: Array) -> Array:
         return jnp.sqrt(x) if _is_constant(learning_rate_power, -0.5) else x**-learning_rate_power
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
         rate = step.learning_rate
-        accumulator = slots["accumulator"] + g * g
+        accumulator = state["accumulator"] + g * g
         root = power(accumulator)
-        shift = (root - power(slots["accumulator"])) * w
+        shift = (root - power(state["accumulator"])) * w
         shrunk = g if _is_constant(l2_shrinkage, 0) else g + 2 * l2_shrinkage * w
         if multiply_linear_by_learning_rate:
-            linear = slots["linear"] + rate * shrunk - shift
+            linear = state["linear"] + rate * shrunk - shift
             excess = jnp.clip(linear, -l1 * rate, l1 * rate) - linear
         else:
-            linear = slots["linear"] + shrunk - shift * (1 / jnp.where(rate == 0, jnp.inf, rate))
+            linear = state["linear"] + shrunk - shift * (1 / jnp.where(rate == 0, jnp.inf, rate))
             excess = (jnp.clip(linear, -l1, l1) - linear) * rate
         quadratic = root + (beta + 2 * l2 * rate)
         new = excess / jnp.where(quadratic == 0, 1, quadratic)
@@ -345,10 +345,10 @@ def adadelta(
         [ 1.  -1.4  1. ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
-        nu = _average(slots["nu"], g * g, rho)
-        delta = g * jnp.sqrt(slots["delta_nu"] + eps) / jnp.sqrt(nu + _under_root(eps, g))
-        delta_nu = _average(slots["delta_nu"], delta * delta, rho)
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
+        nu = _average(state["nu"], g * g, rho)
+        delta = g * jnp.sqrt(state["delta_nu"] + eps) / jnp.sqrt(nu + _under_root(eps, g))
+        delta_nu = _average(state["delta_nu"], delta * delta, rho)
         return w - step.learning_rate * delta, {"nu": nu, "delta_nu": delta_nu}
 
     return Optimizer(rule, {"nu": Slot(), "delta_nu": Slot()}, learning_rate, **options)
@@ -383,15 +383,15 @@ def rmsprop(
         [1.  0.5 1. ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
-        slots["nu"] = variance = _average(slots["nu"], g * g, decay)
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
+        state["nu"] = variance = _average(state["nu"], g * g, decay)
         if centered:
-            slots["mu"] = mu = _average(slots["mu"], g, decay)
+            state["mu"] = mu = _average(state["mu"], g, decay)
             variance = jnp.maximum(variance - mu * mu, 0)  # Rounding can take it below zero.
         descent = step.learning_rate * g / jnp.sqrt(variance + _under_root(eps, g))
         if momentum is not None:
-            slots["trace"] = descent = momentum * slots["trace"] + descent
-        return w - descent, slots
+            state["trace"] = descent = momentum * state["trace"] + descent
+        return w - descent, state
 
     slots = {"nu": Slot(initial_scale)}
     if centered:
@@ -427,8 +427,8 @@ def adam(
         [1.  0.9 1. ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
-        mu, nu = _average(slots["mu"], g, b1), _average(slots["nu"], g * g, b2)
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
+        mu, nu = _average(state["mu"], g, b1), _average(state["nu"], g * g, b2)
         root = jnp.sqrt(1 - b2**step.count)
         rate = step.learning_rate * root / (1 - b1**step.count)
         return w - rate * mu / (jnp.sqrt(nu) + _beside_root(eps * root, g)), {"mu": mu, "nu": nu}
@@ -489,9 +489,9 @@ def amsgrad(
         [1.  0.9 1. ]
     """
 
-    def rule(w: Array, g: Array, slots: Slots, step: Step) -> tuple[Array, Slots]:
-        mu, nu = _average(slots["mu"], g, b1), _average(slots["nu"], g * g, b2)
-        nu_max = jnp.maximum(slots["nu_max"], nu * (1 / (1 - b2**step.count)))
+    def rule(w: Array, g: Array, state: RowState, step: Step) -> tuple[Array, RowState]:
+        mu, nu = _average(state["mu"], g, b1), _average(state["nu"], g * g, b2)
+        nu_max = jnp.maximum(state["nu_max"], nu * (1 / (1 - b2**step.count)))
         rate = step.learning_rate / (1 - b1**step.count)
         w = w - rate * mu / (jnp.sqrt(nu_max) + _beside_root(eps, g))
         return w, {"mu": mu, "nu": nu, "nu_max": nu_max}

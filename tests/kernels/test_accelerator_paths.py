@@ -16,7 +16,7 @@ from jsparse.kernels.row_update import kernel as row_update
 from jsparse.kernels.row_update import pallas as pallas_update
 from jsparse.kernels.row_update.program import translate
 from jsparse.kernels.row_update.runs import running_sums
-from jsparse.kernels.shared import chunks as pieces
+from jsparse.kernels.shared import chunks
 
 from helpers import assert_close, messy_tensor, random_values
 from lowering import lowered_for_tpu
@@ -42,9 +42,9 @@ def update_as_on_a_tpu(arrays, terms):
 
 
 @pytest.mark.parametrize("slots", [5, 40, 120, 333])
-def test_runs_cross_pieces(rng, monkeypatch, slots):
-    """Pieces are 40 long. One id fills several of them, and the last overlaps the one before."""
-    monkeypatch.setattr(pieces, "_ACCELERATOR_ELEMENTS", 40 * 3)
+def test_runs_cross_chunks(rng, monkeypatch, slots):
+    """Chunks are 40 long. One id fills several of them, and the last overlaps the one before."""
+    monkeypatch.setattr(chunks, "_ACCELERATOR_ELEMENTS", 40 * 3)
     ids = np.where(rng.random(slots) < 0.4, 7, rng.integers(0, 30, slots)).astype(np.int32)
     ids[: 3 * (slots % 2)] = [-1, 30, -9][: 3 * (slots % 2)]
     is_entry = (ids >= 0) & (ids < 30)

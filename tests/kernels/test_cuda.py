@@ -14,7 +14,7 @@ import pytest
 
 import jsparse
 from jsparse._core.slices import RowTerms
-from jsparse.kernels.compress.kernel import Layout, compress
+from jsparse.kernels.compress.kernel import CompressedRows, compress
 from jsparse.kernels.group.kernel import group, sort_scratch
 from jsparse.kernels.products.kernel import sddmm, spmm
 from jsparse.kernels.products.pattern import Pattern
@@ -63,9 +63,9 @@ def row_sums(rows, cols, weights, x, num_rows):
     return out
 
 
-# Pieces are 64 entries long here, and a stretch is 8 of them for the widest teams.
+# Pieces are 64 entries long here, and a chunk is 8 of them for the widest subwarps.
 LENGTHS = [0, 1, 63, 64, 65, 0, 0, 127, 2, 3, 130, 5, 0]
-STRETCHES = [512, 1024, 3, 513, 0, 1500, 70]
+CHUNKS = [512, 1024, 3, 513, 0, 1500, 70]
 
 
 @pytest.mark.parametrize(
@@ -74,11 +74,11 @@ STRETCHES = [512, 1024, 3, 513, 0, 1500, 70]
         (1, F32, F32, I32, [1, 0, 2] * 40 + [9000]),
         (2, F64, F64, I64, LENGTHS),
         (3, BF16, BF16, I32, LENGTHS),
-        (4, F32, BF16, I32, STRETCHES),
+        (4, F32, BF16, I32, CHUNKS),
         (16, F32, F32, I64, [3, 0, 7] * 60 + LENGTHS),
         (50, F32, F32, I32, LENGTHS),
         (64, BF16, F32, I32, [0] * 100 + [2100, 1]),
-        (128, F32, F32, I32, STRETCHES),
+        (128, F32, F32, I32, CHUNKS),
         (260, BF16, BF16, I64, LENGTHS),
         (8, F32, F32, I32, [1]),
     ],
@@ -98,29 +98,31 @@ def test_spmm(rng, width, dtype, out_dtype, index, lengths):
 
 
 def test_spmm_repeats_bit_for_bit(rng):
-    rows = ids_with_padding(rng, STRETCHES, len(STRETCHES), I32)
+    rows = ids_with_padding(rng, CHUNKS, len(CHUNKS), I32)
     x = rng.standard_normal((len(rows), 8)).astype(F32)
-    total = jax.jit(lambda x, rows: spmm(None, x, Pattern(rows, None), len(STRETCHES)))
+    total = jax.jit(lambda x, rows: spmm(None, x, Pattern(rows, None), len(CHUNKS)))
     np.testing.assert_array_equal(total(x, rows), total(x, rows))
-    expected = row_sums(rows, np.arange(len(rows)), np.ones(len(rows)), x, len(STRETCHES))
+    expected = row_sums(rows, np.arange(len(rows)), np.ones(len(rows)), x, len(CHUNKS))
     np.testing.assert_allclose(total(x, rows), expected, atol=1e-4)
 
 
-def test_corrupt_layouts_stay_in_bounds(rng):
+def test_corrupt_compressed_rows_stay_in_bounds(rng):
     """The sanitizers judge the corrupt rows. The sound one after them must still be right."""
     slots, x = 700, whole_numbers(rng, (9, 4), F32)
 
     @jax.jit
-    def product(layout):
+    def product(compressed):
         ids = jnp.zeros(slots, I32)
-        return spmm(jnp.ones(slots, F32), x, Pattern(ids, ids, layout), 7)
+        return spmm(jnp.ones(slots, F32), x, Pattern(ids, ids, compressed), 7)
 
     wild = [-(2**31), -1, 0, 1, 64, 65, 600, slots, slots + 1, 2**31 - 1]
     for _ in range(6):
         offsets = np.append(rng.choice(wild, 6), [slots - 3, slots]).astype(I32)
         sources, order = rng.choice([*wild, 2, 8, 9], (2, slots)).astype(I32)
         sources[-3:], order[-3:] = [1, 8, 9], 0
-        np.testing.assert_array_equal(product(Layout(offsets, sources, order))[-1], x[1] + x[8])
+        np.testing.assert_array_equal(
+            product(CompressedRows(offsets, sources, order))[-1], x[1] + x[8]
+        )
 
 
 @pytest.mark.parametrize(
@@ -205,14 +207,16 @@ def test_compress(rng, num_rows, index, arrange):
     rows = arrange(rng, ids_with_padding(rng, [*LENGTHS, 900], num_rows, index), num_rows)
     cols = rng.integers(0, 9, len(rows)).astype(index)
     cols[-2:] = [-1, 9]
-    layout = run("compress", lambda *ids: compress(*ids, num_rows, 9), rows, cols)
+    compressed = run("compress", lambda *ids: compress(*ids, num_rows, 9), rows, cols)
 
     slots = np.flatnonzero(in_range(rows, num_rows) & in_range(cols, 9))
     slots = slots[np.argsort(rows[slots], kind="stable")]
     padding = [-1] * (len(rows) - len(slots))
-    np.testing.assert_array_equal(layout.offsets, np.searchsorted(rows[slots], range(num_rows + 1)))
-    assert layout.slots.tolist() == [*slots, *padding]
-    assert layout.sources.tolist() == [*cols[slots], *padding]
+    np.testing.assert_array_equal(
+        compressed.offsets, np.searchsorted(rows[slots], range(num_rows + 1))
+    )
+    assert compressed.slots.tolist() == [*slots, *padding]
+    assert compressed.sources.tolist() == [*cols[slots], *padding]
 
 
 @pytest.mark.parametrize("is_in_order", [True, False])
@@ -333,8 +337,8 @@ def test_large_products_equal_xla(rng, width, dtype, is_in_order):
 
     def products(weights, x, rows, cols):
         pattern = Pattern(rows, cols)
-        layout = compress(rows, cols, len(x), len(x))
-        return layout, spmm(weights, x, pattern, len(x)), sddmm(x, x, pattern)
+        compressed = compress(rows, cols, len(x), len(x))
+        return compressed, spmm(weights, x, pattern, len(x)), sddmm(x, x, pattern)
 
     x = whole_numbers(rng, (50_000, width), dtype)
     on_both(products, whole_numbers(rng, len(rows), F32), x, rows, cols)

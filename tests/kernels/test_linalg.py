@@ -11,7 +11,7 @@ import scipy.sparse
 
 import jsparse
 from jsparse.kernels.cholesky import kernel as cholesky
-from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.spgemm import kernel as spgemm
 from jsparse.kernels.triangular import kernel as triangular
@@ -67,8 +67,8 @@ def test_an_accelerator_would_call_the_native_kernel_on_the_host(implementation)
 def test_substitution(rng, implementation, systems):
     dense = unsymmetric(rng, 50, 0.3, np.float32)
     b, rows = random_values(rng, (50, systems)), scipy.sparse.csr_array(dense)
-    layout = Layout(rows.indptr, rows.indices, None)
-    x = triangular.substitute(layout, rows.data, dense.diagonal(), b, lower=False)
+    compressed = CompressedRows(rows.indptr, rows.indices, None)
+    x = triangular.substitute(compressed, rows.data, dense.diagonal(), b, lower=False)
     assert_close(x, scipy.linalg.solve_triangular(dense, b))
 
 
@@ -139,7 +139,7 @@ def test_a_corrupt_analysis_stays_in_bounds(rng, implementation):
     assert 0 < refusals(rng, run, structure.places, structure.panels) < 300
 
 
-def test_corrupt_layouts_stay_in_bounds(rng, implementation):
+def test_corrupt_compressed_rows_stay_in_bounds(rng, implementation):
     a = tensor(grid_laplacian(4, np.float32))
     plan = jsparse.plan_matmul(a, a)
 

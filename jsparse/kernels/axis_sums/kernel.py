@@ -15,8 +15,8 @@ from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.kernels.products.spmm import THREAD_GAP
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
 
-_MOST_STRETCHES = 8
-_SHORTEST_STRETCH = 2**15
+_MOST_CHUNKS = 8
+_SHORTEST_CHUNK = 2**15
 
 
 def axis_sums(
@@ -55,13 +55,13 @@ def _natively(
     if not (is_supported and 1 < sums.size <= len(keys)):
         return _by_rows(keys, values, bounds=bounds, kept=kept)
     # The number of copies depends on shapes alone, so the sums' order does not depend on threads.
-    affordable = len(keys) // max(2 * sums.size, _SHORTEST_STRETCH)
-    stretches = 2 ** int(math.log2(max(1, min(_MOST_STRETCHES, affordable))))
+    affordable = len(keys) // max(2 * sums.size, _SHORTEST_CHUNK)
+    chunks = 2 ** int(math.log2(max(1, min(_MOST_CHUNKS, affordable))))
     wide = accumulator_dtype(values.dtype)
     results = [
         sums.update(dtype=wide),
         has_terms,
-        jax.ShapeDtypeStruct((stretches, sums.size + THREAD_GAP), wide),
+        jax.ShapeDtypeStruct((chunks, sums.size + THREAD_GAP), wide),
     ]
     strides = np.zeros(len(bounds), np.int64)
     strides[list(kept)] = [math.prod(bounds[k] for k in kept if k > axis) for axis in kept]

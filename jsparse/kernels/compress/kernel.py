@@ -13,7 +13,7 @@ from jsparse.kernels.group.kernel import require_countable, sort_scratch
 from jsparse.kernels.shared.backends import call_native
 
 
-class Layout(NamedTuple):
+class CompressedRows(NamedTuple):
     """Entries sorted by row, stably, without padding. The arrays end in -1 where it was."""
 
     offsets: Array  # [rows + 1]: row r owns the positions from offsets[r] up to offsets[r + 1].
@@ -21,35 +21,39 @@ class Layout(NamedTuple):
     slots: Array | None  # [slots]: the slot at each position. None: position k has slot k.
 
 
-def compress(rows: Array, cols: Array, num_rows: int, num_cols: int) -> Layout:
-    """The layout of the entries `(rows[k], cols[k])` that lie in range."""
+def compress(rows: Array, cols: Array, num_rows: int, num_cols: int) -> CompressedRows:
+    """The compressed rows of the entries `(rows[k], cols[k])` that lie in range."""
     require_countable(len(rows))
     return _kernel(rows, cols, num_rows=num_rows, num_cols=num_cols)
 
 
 def _result_types(rows: Any, cols: Any, *, num_rows: int, num_cols: int) -> Any:
     shapes = [(num_rows + 1,), cols.shape, cols.shape]
-    return Layout._make(map(jax.ShapeDtypeStruct, shapes, [np.int32, cols.dtype, np.int32]))
+    return CompressedRows._make(map(jax.ShapeDtypeStruct, shapes, [np.int32, cols.dtype, np.int32]))
 
 
-def _with_xla(platform: str, rows: Array, cols: Array, *, num_rows: int, num_cols: int) -> Layout:
+def _with_xla(
+    platform: str, rows: Array, cols: Array, *, num_rows: int, num_cols: int
+) -> CompressedRows:
     rows = jnp.where(in_range(rows, num_rows) & in_range(cols, num_cols), rows, num_rows)
     rows, slots = lax.sort([rows, jnp.arange(len(rows), dtype=np.int32)], num_keys=1)
     slots = jnp.where(rows < num_rows, slots, PADDING)
     counts = jnp.zeros(num_rows + 1, np.int32).at[rows].add(1, indices_are_sorted=True)
     offsets = jnp.cumsum(counts, dtype=np.int32) - counts
-    return Layout(offsets, take_rows(cols, slots, PADDING), slots)
+    return CompressedRows(offsets, take_rows(cols, slots, PADDING), slots)
 
 
 def compress_natively(
     platform: str, rows: Array, cols: Array, *, num_rows: int, num_cols: int
-) -> Layout:
+) -> CompressedRows:
     if len(rows) == 0:
         return _with_xla(platform, rows, cols, num_rows=num_rows, num_cols=num_cols)
     results = [*_result_types(rows, cols, num_rows=num_rows, num_cols=num_cols)]
     results.append(sort_scratch(platform, len(rows)))
-    *layout, _ = call_native(platform, "compress", results, rows, cols, num_cols=np.int64(num_cols))
-    return Layout(*layout)
+    *compressed, _ = call_native(
+        platform, "compress", results, rows, cols, num_cols=np.int64(num_cols)
+    )
+    return CompressedRows(*compressed)
 
 
 _kernel = Kernel("compress", result_types=_result_types, xla=_with_xla, native=compress_natively)

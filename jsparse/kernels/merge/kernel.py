@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.primitive import Kernel
-from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.group.kernel import (
     MOST_NATIVE_COLUMNS,
     Groups,
@@ -33,11 +33,11 @@ def sum_groups(values: Array, groups: Groups) -> Array:
     if values.dtype == bool:
         return sum_groups(values.astype(np.int32), groups) > 0
     # For single numbers, adding into place is faster than visiting each group.
-    layout = Layout(groups.starts, groups.order, None) if values.ndim > 1 else None
-    return spmm(None, values, Pattern(groups.numbers, groups.order, layout), len(values))
+    compressed = CompressedRows(groups.starts, groups.order, None) if values.ndim > 1 else None
+    return spmm(None, values, Pattern(groups.numbers, groups.order, compressed), len(values))
 
 
-def merge(a: Entries, b: Entries, bounds: tuple[int, ...]) -> tuple[Entries, Array]:
+def merge_entries(a: Entries, b: Entries, bounds: tuple[int, ...]) -> tuple[Entries, Array]:
     """The sorted, summed entries of both, then padding; and their number. Dtypes must agree."""
     require_countable(len(a.keys) + len(b.keys))
     return _kernel(a, b, bounds=native_bounds(bounds, a.keys.dtype))

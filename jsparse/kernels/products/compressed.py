@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.indexing import PADDING, take_rows
-from jsparse.kernels.compress.kernel import Layout, compress
+from jsparse.kernels.compress.kernel import CompressedRows, compress
 from jsparse.kernels.products.pattern import Pattern
 
 NATIVE_SCALARS = tuple(map(np.dtype, (np.float32, np.float64, np.complex64, np.complex128)))
@@ -18,7 +18,7 @@ def with_rows(pattern: Pattern, num_rows: int, num_cols: int) -> Pattern:
     return pattern._replace(by_row=compress(*pattern.spelled_out(), num_rows, num_cols))
 
 
-def compressed_rows(pattern: Pattern, num_rows: int, num_cols: int) -> Layout:
+def compressed_rows(pattern: Pattern, num_rows: int, num_cols: int) -> CompressedRows:
     return pattern.by_row or compress(*pattern.spelled_out(), num_rows, num_cols)
 
 
@@ -28,12 +28,12 @@ def owners(ends: Array, size: int) -> Array:
     return jnp.cumsum(steps, dtype=np.int32)
 
 
-def rows_of(layout: Layout) -> Array:
+def rows_of(compressed: CompressedRows) -> Array:
     """The row at each position; -1 for padding."""
-    rows = owners(layout.offsets[1:], len(layout.sources))
-    return jnp.where(rows < len(layout.offsets) - 1, rows, PADDING)
+    rows = owners(compressed.offsets[1:], len(compressed.sources))
+    return jnp.where(rows < len(compressed.offsets) - 1, rows, PADDING)
 
 
-def values_of(layout: Layout, values: Array) -> Array:
+def values_of(compressed: CompressedRows, values: Array) -> Array:
     """The value at each position, given that of each slot."""
-    return values if layout.slots is None else take_rows(values, layout.slots)
+    return values if compressed.slots is None else take_rows(values, compressed.slots)

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.indexing import accumulator_dtype
-from jsparse._core.mesh import Axes, axes_of, split_as
+from jsparse._core.mesh import MeshAxes, axes_of, split_as
 from jsparse._core.primitive import Kernel
-from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.group.kernel import require_countable
 from jsparse.kernels.products.pattern import Pattern, fold_batch
 from jsparse.kernels.products.sddmm import sddmm_natively, sddmm_with_xla
@@ -24,7 +24,7 @@ def spmm(
     pattern: Pattern,
     num_rows: int,
     dtype: Any = None,
-    row_axes: Axes = (),
+    row_axes: MeshAxes = (),
 ) -> Array:
     """`out[rows[k]] += weights[k] * x[cols[k]]`, of shape `[num_rows, *x.shape[1:]]`.
 
@@ -32,7 +32,7 @@ def spmm(
     `x`; `dtype` is any that has the same accumulator, and by default that of `x`. On a mesh,
     `row_axes` split the result's rows.
     """
-    require_countable(pattern.slots)
+    require_countable(pattern.capacity)
     if weights is not None:
         weights = weights.astype(accumulator_dtype(x.dtype))
     dtype = np.dtype(x.dtype if dtype is None else dtype)
@@ -42,19 +42,23 @@ def spmm(
 
 def sddmm(a: Array, b: Array, pattern: Pattern) -> Array:
     """`out[k] = sum(a[rows[k]] * b[cols[k]])`, in the accumulator dtype that `a` and `b` share."""
-    require_countable(pattern.slots)
+    require_countable(pattern.capacity)
     return _sddmm_kernel(a, b, pattern.with_one_dtype())
 
 
-def gather(x: Array, ids: Array, fusible: bool = True) -> Array:
+def gather_rows(x: Array, ids: Array, fusible: bool = True) -> Array:
     """`x[ids]`, with zeros for ids out of range. Its gradient is summed by spmm.
 
     XLA fuses its own gather into the consumers, which is slow if they merge the result's axes.
     Unless it is `fusible`, the native kernel runs instead; that skips the ids out of range.
     """
     flat = split_as(ids, *axes_of(ids)[:1]).reshape(ids.size)
-    layout = None if fusible else Layout(jnp.arange(ids.size + 1, dtype=np.int32), flat, None)
-    return spmm(None, x, Pattern(None, flat, layout), ids.size).reshape(*ids.shape, *x.shape[1:])
+    compressed = (
+        None if fusible else CompressedRows(jnp.arange(ids.size + 1, dtype=np.int32), flat, None)
+    )
+    return spmm(None, x, Pattern(None, flat, compressed), ids.size).reshape(
+        *ids.shape, *x.shape[1:]
+    )
 
 
 def sum_by_row(x: Array, rows: Array, num_rows: int, dtype: Any = None) -> Array:
@@ -98,11 +102,12 @@ def _fold_side(
 
 
 def _batch_spmm(
-    size: int, operands: Any, batched: Any, *, num_rows: int, dtype: Any, row_axes: Axes
+    size: int, operands: Any, batched: Any, *, num_rows: int, dtype: Any, row_axes: MeshAxes
 ) -> Array:
     (weights, x, pattern), (weights_batched, x_batched, in_pattern) = operands, batched
     shares_matrix = not weights_batched and not any(jax.tree.leaves(in_pattern))
-    if shares_matrix and pattern.slots >= x.shape[1]:  # Wider rows are cheaper than more entries.
+    # Wider rows are cheaper than more entries.
+    if shares_matrix and pattern.capacity >= x.shape[1]:
         wide = spmm(weights, jnp.moveaxis(x, 0, 1), pattern, num_rows, dtype, row_axes)
         return jnp.moveaxis(wide, 1, 0)
     if weights is not None:
@@ -120,7 +125,7 @@ def _batch_sddmm(size: int, operands: Any, batched: Any) -> Array:
     (a, b, pattern), (a_batched, b_batched, in_pattern) = operands, batched
     a, rows = _fold_side(size, a, a_batched, pattern.rows, in_pattern.rows)
     b, cols = _fold_side(size, b, b_batched, pattern.cols, in_pattern.cols)
-    return sddmm(a, b, Pattern(rows, cols)).reshape(size, pattern.slots)
+    return sddmm(a, b, Pattern(rows, cols)).reshape(size, pattern.capacity)
 
 
 spmm_kernel = Kernel("spmm", result_types=spmm_type, xla=spmm_with_xla, native=spmm_natively)

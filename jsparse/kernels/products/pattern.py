@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.indexing import PADDING, in_range
-from jsparse.kernels.compress.kernel import Layout
-from jsparse.kernels.shared.chunks import Piece
+from jsparse.kernels.compress.kernel import CompressedRows
+from jsparse.kernels.shared.chunks import Chunk
 
 
 class Pattern(NamedTuple):
@@ -16,15 +16,16 @@ class Pattern(NamedTuple):
 
     rows: Array | None  # None: slot k has row k. Only one of the two may be None.
     cols: Array | None
-    by_row: Layout | None = None  # The same entries compressed, where that was done beforehand.
-    by_col: Layout | None = None
+    # The same entries compressed, where that was done beforehand.
+    by_row: CompressedRows | None = None
+    by_col: CompressedRows | None = None
 
     @property
     def _given(self) -> Array:
         return next(ids for ids in (self.rows, self.cols) if ids is not None)
 
     @property
-    def slots(self) -> int:
+    def capacity(self) -> int:
         return self._given.shape[-1]
 
     def transposed(self) -> "Pattern":
@@ -37,13 +38,13 @@ class Pattern(NamedTuple):
 
     def spelled_out(self) -> tuple[Array, Array]:
         """The rows and the columns, neither of them None."""
-        own = jnp.arange(self.slots, dtype=self._given.dtype)
+        own = jnp.arange(self.capacity, dtype=self._given.dtype)
         return own if self.rows is None else self.rows, own if self.cols is None else self.cols
 
-    def in_piece(self, piece: Piece, num_rows: int, num_cols: int) -> tuple[Array, Array, Array]:
-        """The piece's rows and columns, and which of its slots are entries."""
-        rows = piece.positions() if self.rows is None else piece.of(self.rows)
-        cols = piece.positions() if self.cols is None else piece.of(self.cols)
+    def in_chunk(self, chunk: Chunk, num_rows: int, num_cols: int) -> tuple[Array, Array, Array]:
+        """The chunk's rows and columns, and which of its slots are entries."""
+        rows = chunk.positions() if self.rows is None else chunk.of(self.rows)
+        cols = chunk.positions() if self.cols is None else chunk.of(self.cols)
         return rows, cols, in_range(rows, num_rows) & in_range(cols, num_cols)
 
 

@@ -9,31 +9,31 @@ from jax import Array, lax
 from jsparse._core.indexing import accumulator_dtype, read_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
-from jsparse.kernels.shared.chunks import Piece, fold_pieces, piece_length
+from jsparse.kernels.shared.chunks import Chunk, chunk_length, fold_chunks
 
 
 def sddmm_with_xla(platform: str, a: Array, b: Array, pattern: Pattern) -> Array:
-    out = jnp.zeros(pattern.slots, accumulator_dtype(b.dtype))
-    if 0 in (pattern.slots, a.size, b.size):
+    out = jnp.zeros(pattern.capacity, accumulator_dtype(b.dtype))
+    if 0 in (pattern.capacity, a.size, b.size):
         return out
 
-    def fill_piece(out: Array, piece: Piece) -> Array:
-        rows, cols, is_entry = pattern.in_piece(piece, len(a), len(b))
+    def fill_chunk(out: Array, chunk: Chunk) -> Array:
+        rows, cols, is_entry = pattern.in_chunk(chunk, len(a), len(b))
         products = read_rows(a, rows).astype(out.dtype) * read_rows(b, cols).astype(out.dtype)
         dots = products.sum(axis=tuple(range(1, b.ndim)), dtype=out.dtype)
-        return lax.dynamic_update_slice_in_dim(out, jnp.where(is_entry, dots, 0), piece.start, 0)
+        return lax.dynamic_update_slice_in_dim(out, jnp.where(is_entry, dots, 0), chunk.start, 0)
 
-    length = piece_length(platform, pattern.slots, math.prod(b.shape[1:]))
-    return fold_pieces(fill_piece, out, pattern.slots, length)
+    length = chunk_length(platform, pattern.capacity, math.prod(b.shape[1:]))
+    return fold_chunks(fill_chunk, out, pattern.capacity, length)
 
 
 def sddmm_natively(platform: str, a: Array, b: Array, pattern: Pattern) -> Array:
     is_supported = a.dtype in NATIVE_FLOATS and b.dtype in NATIVE_FLOATS
-    if not is_supported or 0 in (pattern.slots, a.size, b.size):
+    if not is_supported or 0 in (pattern.capacity, a.size, b.size):
         return sddmm_with_xla(platform, a, b, pattern)
     if a.dtype.itemsize < b.dtype.itemsize:
         a, b, pattern = b, a, pattern.transposed()
     # The kernel reads the index dtype from `rows`, even when that is left out.
     rows = pattern.spelled_out()[0][:0] if pattern.rows is None else pattern.rows
-    out = jax.ShapeDtypeStruct((pattern.slots,), accumulator_dtype(b.dtype))
+    out = jax.ShapeDtypeStruct((pattern.capacity,), accumulator_dtype(b.dtype))
     return call_native(platform, "sddmm", [out], a, b, rows, pattern.cols)[0]

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.mesh import (
-    Axes,
+    MeshAxes,
     axes_of,
     count_shards,
     explicit_mesh,
@@ -27,20 +27,20 @@ from jsparse.kernels.products.pattern import Pattern
 class _Split(NamedTuple):
     """The mesh axes that split each dimension of a product. No axis splits two of them."""
 
-    rows: Axes
-    cols: Axes
-    slots: Axes
-    width: list[Axes]
+    rows: MeshAxes
+    cols: MeshAxes
+    slots: MeshAxes
+    width: list[MeshAxes]
 
-    def of_rows(self, pattern: Pattern) -> list[Axes]:
+    def of_rows(self, pattern: Pattern) -> list[MeshAxes]:
         """How the dense array that the pattern's rows refer to is split."""
         return [self.slots if pattern.rows is None else self.rows, *self.width]
 
-    def of_cols(self, pattern: Pattern) -> list[Axes]:
+    def of_cols(self, pattern: Pattern) -> list[MeshAxes]:
         return [self.slots if pattern.cols is None else self.cols, *self.width]
 
     def usable(self, pattern: Pattern) -> Pattern:
-        """Layouts describe the whole pattern, so serve only devices that have all of it."""
+        """Compressed rows describe the whole pattern, so serve only devices that have all of it."""
         is_split = self.rows or self.cols or self.slots
         return Pattern(pattern.rows, pattern.cols) if is_split else pattern
 
@@ -50,11 +50,11 @@ class _Split(NamedTuple):
         return pattern._replace(rows=rows, cols=cols)
 
 
-def _choose_split(pattern: Pattern, row_axes: Axes, x: Any) -> _Split:
+def _choose_split(pattern: Pattern, row_axes: MeshAxes, x: Any) -> _Split:
     """Where two dimensions want one axis, the later one is gathered: the entries come last."""
     taken: set[Any] = set()
 
-    def take(axes: Axes) -> Axes:
+    def take(axes: MeshAxes) -> MeshAxes:
         free = tuple(name for name in axes if name not in taken)
         taken.update(free)
         return free
@@ -69,7 +69,7 @@ def _choose_split(pattern: Pattern, row_axes: Axes, x: Any) -> _Split:
 
 
 def spmm_type(
-    weights: Any, x: Any, pattern: Pattern, *, num_rows: int, dtype: Any, row_axes: Axes
+    weights: Any, x: Any, pattern: Pattern, *, num_rows: int, dtype: Any, row_axes: MeshAxes
 ) -> Any:
     dimensions = _choose_split(pattern, row_axes, x).of_rows(pattern)
     mesh = explicit_mesh(weights, x, pattern)
@@ -84,7 +84,7 @@ def sharded_spmm(
     *,
     num_rows: int,
     dtype: Any,
-    row_axes: Axes,
+    row_axes: MeshAxes,
 ) -> Array:
     split = _choose_split(pattern, row_axes, x)
     result = split.of_rows(pattern)
@@ -112,7 +112,7 @@ def _split_sddmm(a: Any, b: Any, pattern: Pattern) -> _Split:
 
 def sddmm_type(a: Any, b: Any, pattern: Pattern) -> Any:
     mesh, slots = explicit_mesh(a, b, pattern), _split_sddmm(a, b, pattern).slots
-    return result_type((pattern.slots,), accumulator_dtype(b.dtype), mesh, slots)
+    return result_type((pattern.capacity,), accumulator_dtype(b.dtype), mesh, slots)
 
 
 def sharded_sddmm(run: Callable[..., Array], a: Array, b: Array, pattern: Pattern) -> Array:

@@ -19,7 +19,7 @@ from jsparse._core.indexing import (
 from jsparse.kernels.compress.kernel import compress_natively
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
-from jsparse.kernels.shared.chunks import Piece, fold_pieces, piece_length
+from jsparse.kernels.shared.chunks import Chunk, chunk_length, fold_chunks
 
 # The native kernels sum a row with more entries than this in pieces.
 LONG_ROW = 1024
@@ -39,22 +39,22 @@ def spmm_with_xla(
     **_: Any,
 ) -> Array:
     shape, accumulator = (num_rows, *x.shape[1:]), accumulator_dtype(x.dtype)
-    if 0 in (pattern.slots, num_rows, x.size):
+    if 0 in (pattern.capacity, num_rows, x.size):
         return jnp.zeros(shape, dtype)
     if pattern.rows is None:
         return _gather(weights, x, pattern.spelled_out()[1]).astype(dtype)
 
-    def add_piece(out: Array, piece: Piece) -> Array:
-        rows, cols, is_entry = pattern.in_piece(piece, num_rows, len(x))
-        terms = piece.of(x) if pattern.cols is None else read_rows(x, cols)
+    def add_chunk(out: Array, chunk: Chunk) -> Array:
+        rows, cols, is_entry = pattern.in_chunk(chunk, num_rows, len(x))
+        terms = chunk.of(x) if pattern.cols is None else read_rows(x, cols)
         terms = terms.astype(accumulator)
         if weights is not None:
-            terms = terms * along_rows(piece.of(weights), terms)
-        rows = jnp.where(is_entry & piece.wanted, rows, PADDING)
+            terms = terms * along_rows(chunk.of(weights), terms)
+        rows = jnp.where(is_entry & chunk.wanted, rows, PADDING)
         return out.at[rows].add(terms, mode="drop", wrap_negative_indices=False)
 
-    length = piece_length(platform, pattern.slots, math.prod(shape[1:]))
-    return fold_pieces(add_piece, jnp.zeros(shape, accumulator), pattern.slots, length).astype(
+    length = chunk_length(platform, pattern.capacity, math.prod(shape[1:]))
+    return fold_chunks(add_chunk, jnp.zeros(shape, accumulator), pattern.capacity, length).astype(
         dtype
     )
 
@@ -79,17 +79,17 @@ def spmm_natively(
 ) -> Array:
     is_supported = x.dtype in NATIVE_FLOATS and dtype in NATIVE_FLOATS
     is_gather = pattern.rows is None and pattern.by_row is None
-    if not is_supported or is_gather or 0 in (pattern.slots, num_rows, x.size):
+    if not is_supported or is_gather or 0 in (pattern.capacity, num_rows, x.size):
         return spmm_with_xla(platform, weights, x, pattern, num_rows=num_rows, dtype=dtype)
-    layout = pattern.by_row
-    if layout is None and platform == "cpu" and math.prod(x.shape[1:]) <= _WIDEST_NARROW:
+    compressed = pattern.by_row
+    if compressed is None and platform == "cpu" and math.prod(x.shape[1:]) <= _WIDEST_NARROW:
         return _scatter_narrow(weights, x, pattern, num_rows).astype(dtype)
-    if layout is None:
+    if compressed is None:
         rows, cols = pattern.spelled_out()
-        layout = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
-    long_row, partials = plan_long_rows(platform, pattern.slots, x)
+        compressed = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
+    long_row, partials = plan_long_rows(platform, pattern.capacity, x)
     results = [partials, jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype)]
-    return call_native(platform, "spmm", results, *layout, weights, x, piece_length=long_row)[1]
+    return call_native(platform, "spmm", results, *compressed, weights, x, piece_length=long_row)[1]
 
 
 def plan_long_rows(platform: str, slots: int, x: Array) -> tuple[np.int64, jax.ShapeDtypeStruct]:
@@ -105,9 +105,9 @@ def _scatter_narrow(weights: Array | None, x: Array, pattern: Pattern, num_rows:
     out = jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), accumulator_dtype(x.dtype))
     # Copies of the result must be cheap beside the entries. Their number depends on shapes alone,
     # so the order of the sums does not depend on the number of threads.
-    affordable = pattern.slots // (2 * out.size)
-    stretches = 2 ** int(math.log2(max(1, min(8, affordable, pattern.slots // 2**15))))
-    turns = 4 if affordable >= 4 * stretches and out.size <= 2**12 else 1
-    copies = (stretches, turns, out.size + THREAD_GAP if stretches * turns > 1 else 0)
+    affordable = pattern.capacity // (2 * out.size)
+    chunks = 2 ** int(math.log2(max(1, min(8, affordable, pattern.capacity // 2**15))))
+    per_chunk = 4 if affordable >= 4 * chunks and out.size <= 2**12 else 1
+    copies = (chunks, per_chunk, out.size + THREAD_GAP if chunks * per_chunk > 1 else 0)
     results = [out, jax.ShapeDtypeStruct(copies, out.dtype)]
     return call_native("cpu", "spmm_narrow", results, weights, x, pattern.rows, pattern.cols)[0]

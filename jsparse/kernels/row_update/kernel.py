@@ -24,10 +24,10 @@ from jsparse.kernels.group.kernel import (
 from jsparse.kernels.products.spmm import plan_long_rows
 from jsparse.kernels.row_update.program import translate
 from jsparse.kernels.row_update.rounding import round_rows
-from jsparse.kernels.row_update.runs import UpdatePiece, update_along_runs
+from jsparse.kernels.row_update.runs import UpdateChunk, update_along_runs
 from jsparse.kernels.row_update.sharded import sharded_update
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
-from jsparse.kernels.shared.chunks import Piece, fold_pieces, piece_length
+from jsparse.kernels.shared.chunks import Chunk, chunk_length, fold_chunks
 
 # From a row's summed gradient and its row of each array, to the new rows.
 RowFunction = Callable[..., Sequence[Array]]
@@ -95,7 +95,7 @@ def _update_distinct(
 
 
 def _update_groups(
-    update: UpdatePiece, arrays: list[Array], gradient: RowTerms, groups: Groups, length: int
+    update: UpdateChunk, arrays: list[Array], gradient: RowTerms, groups: Groups, length: int
 ) -> list[Array]:
     """Takes `length` groups at a time, and sums their entries `length` at a time.
 
@@ -104,35 +104,35 @@ def _update_groups(
     slots, row_shape = len(gradient.ids), arrays[0].shape[1:]
     dtype = accumulator_dtype(arrays[0].dtype)
 
-    def add_entries(first_group: Array, sums: Array, entries: Piece) -> Array:
+    def add_entries(first_group: Array, sums: Array, entries: Chunk) -> Array:
         terms = gradient.rows_at(entries.of(groups.order), dtype)
         rows = jnp.where(entries.wanted, entries.of(groups.numbers) - first_group, length)
         return sums.at[rows].add(terms, mode="drop", wrap_negative_indices=False)
 
-    def update_piece(arrays: list[Array], piece: Piece) -> list[Array]:
-        sums = fold_pieces(
-            functools.partial(add_entries, piece.start),
+    def update_chunk(arrays: list[Array], chunk: Chunk) -> list[Array]:
+        sums = fold_chunks(
+            functools.partial(add_entries, chunk.start),
             jnp.zeros((length, *row_shape), dtype),
             slots,
             length,
-            begin=groups.starts[piece.start],
-            end=groups.starts[piece.start + length],
+            begin=groups.starts[chunk.start],
+            end=groups.starts[chunk.start + length],
         )
-        ids = take_rows(groups.keys[:, 0], piece.of(groups.starts))
-        return update(arrays, jnp.where(piece.wanted, ids, PADDING), sums)
+        ids = take_rows(groups.keys[:, 0], chunk.of(groups.starts))
+        return update(arrays, jnp.where(chunk.wanted, ids, PADDING), sums)
 
-    return fold_pieces(update_piece, arrays, slots, length, end=groups.size)
+    return fold_chunks(update_chunk, arrays, slots, length, end=groups.size)
 
 
-def _in_pieces(
-    platform: str, update: UpdatePiece, arrays: list[Array], gradient: RowTerms, groups: Groups
+def _in_chunks(
+    platform: str, update: UpdateChunk, arrays: list[Array], gradient: RowTerms, groups: Groups
 ) -> list[Array]:
-    length = piece_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
+    length = chunk_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
     loop = _update_groups if platform == "cpu" else update_along_runs
     return loop(update, arrays, gradient, groups, length)
 
 
-def _xla_update(rule: Any, constants: list[Array], clock: Clock) -> UpdatePiece:
+def _xla_update(rule: Any, constants: list[Array], clock: Clock) -> UpdateChunk:
     def widened(row: Array, shape: tuple[int, ...]) -> Array:
         missing = [(0, whole - own) for whole, own in zip(shape, row.shape, strict=True)]
         return row if row.shape == shape else jnp.pad(row, missing)
@@ -156,7 +156,7 @@ def _with_xla(
     rule: Any,
 ) -> list[Array]:
     groups = group_with_xla(platform, gradient.ids[:, None], bounds=(len(arrays[0]),))
-    return _in_pieces(platform, _xla_update(rule, constants, clock), arrays, gradient, groups)
+    return _in_chunks(platform, _xla_update(rule, constants, clock), arrays, gradient, groups)
 
 
 def _with_pallas(
@@ -177,14 +177,14 @@ def _with_pallas(
         return _with_xla(platform, arrays, gradient, clock, constants, rule=rule)
     groups = group_with_xla(platform, gradient.ids[:, None], bounds=(len(arrays[0]),))
     update = functools.partial(pallas_update.update_distinct, platform, program, *clock)
-    length = piece_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
+    length = chunk_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
     return update_along_runs(update, arrays, gradient, groups, length)
 
 
 def _differentiably(
     arrays: list[Array], gradient: RowTerms, clock: Clock, constants: Any, *, rule: Any
 ) -> list[Array]:
-    """In one piece, since a loop of unknown length has no reverse derivative."""
+    """In one chunk, since a loop of unknown length has no reverse derivative."""
     groups = group(gradient.ids[:, None], (len(arrays[0]),))
     update = _xla_update(rule, constants, clock)
     return _update_groups(update, arrays, gradient, groups, len(gradient.ids))
@@ -204,7 +204,7 @@ def _natively(
     is_supported = all(x.dtype in (*NATIVE_FLOATS, np.int32) for x in (*arrays, values))
     program = translate(rule, constants) if is_supported else None
     if program is None:
-        return _in_pieces(platform, _xla_update(rule, constants, clock), arrays, gradient, groups)
+        return _in_chunks(platform, _xla_update(rule, constants, clock), arrays, gradient, groups)
     sources = (
         groups.order.astype(ids.dtype) if sources is None else read_rows(sources, groups.order)
     )

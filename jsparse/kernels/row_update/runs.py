@@ -15,10 +15,10 @@ from jax import Array
 from jsparse._core.indexing import PADDING, accumulator_dtype, along_rows
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.group.kernel import Groups
-from jsparse.kernels.shared.chunks import Piece, fold_pieces
+from jsparse.kernels.shared.chunks import Chunk, fold_chunks
 
 # Takes the arrays, some ids and a gradient for each. An id occurs once, or is negative and skipped.
-UpdatePiece = Callable[[list[Array], Array, Array], list[Array]]
+UpdateChunk = Callable[[list[Array], Array, Array], list[Array]]
 
 # Each sum within a block is spelled out, so a longer one costs arithmetic and saves passes.
 _BLOCK = 16
@@ -47,20 +47,20 @@ def running_sums(terms: Array, ids: Array) -> Array:
 
 
 def update_along_runs(
-    update: UpdatePiece, arrays: list[Array], gradient: RowTerms, groups: Groups, length: int
+    update: UpdateChunk, arrays: list[Array], gradient: RowTerms, groups: Groups, length: int
 ) -> list[Array]:
     """Takes `length` sorted terms at a time. The sum of an unfinished run goes on to the next."""
     sorted_ids, dtype = groups.keys[:, 0], accumulator_dtype(arrays[0].dtype)
     is_last = jnp.append(sorted_ids[:-1] != sorted_ids[1:], True)
 
-    def update_piece(state: Any, piece: Piece) -> Any:
+    def update_chunk(state: Any, chunk: Chunk) -> Any:
         arrays, open_id, open_sum = state
-        ids = jnp.where(piece.wanted, piece.of(sorted_ids), PADDING - 1)
-        sums = running_sums(gradient.rows_at(piece.of(groups.order), dtype), ids)
+        ids = jnp.where(chunk.wanted, chunk.of(sorted_ids), PADDING - 1)
+        sums = running_sums(gradient.rows_at(chunk.of(groups.order), dtype), ids)
         sums += jnp.where(along_rows(ids == open_id, sums), open_sum, 0)
-        arrays = update(arrays, jnp.where(piece.of(is_last), ids, PADDING), sums)
+        arrays = update(arrays, jnp.where(chunk.of(is_last), ids, PADDING), sums)
         return arrays, ids[-1], sums[-1:]
 
     nothing = jnp.zeros((1, *arrays[0].shape[1:]), dtype)
     state = (arrays, jnp.asarray(PADDING, sorted_ids.dtype), nothing)
-    return fold_pieces(update_piece, state, len(sorted_ids), length)[0]
+    return fold_chunks(update_chunk, state, len(sorted_ids), length)[0]

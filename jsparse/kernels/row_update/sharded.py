@@ -8,7 +8,7 @@ import jax
 from jax import Array, P, lax
 from jax.extend.core import Literal
 
-from jsparse._core.mesh import Axes, axes_of, on_each_device, own_rows, spec_of
+from jsparse._core.mesh import MeshAxes, axes_of, on_each_device, own_rows, spec_of
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.row_update.program import Op, translate
 
@@ -67,7 +67,7 @@ def _evaluate_here(jaxpr: Any, constants: Sequence[Any], *inputs: Any) -> list[A
     return read(jaxpr.outvars)
 
 
-def _on_gathered_rows(function: Callable[..., Any], width: list[Axes]) -> Callable[..., Any]:
+def _on_gathered_rows(function: Callable[..., Any], width: list[MeshAxes]) -> Callable[..., Any]:
     """The rule on a device's columns, for a rule that needs to see the others too."""
     split = [(dimension, axes) for dimension, axes in enumerate(width) if axes]
 

@@ -1,4 +1,4 @@
-"""Loops over entries in pieces, which bounds the XLA versions' temporary memory."""
+"""Loops over entries in chunks, which bounds the XLA versions' temporary memory."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -9,19 +9,19 @@ from jax import Array, lax
 
 Carry = TypeVar("Carry")
 
-# A CPU wants a piece to stay in its cache. An accelerator wants few, large operations.
+# A CPU wants a chunk to stay in its cache. An accelerator wants few, large operations.
 _CPU_ELEMENTS = 2**16
 _ACCELERATOR_ELEMENTS = 2**24
 _FEWEST_ENTRIES = 16
 
 
-def piece_length(platform: str, entries: int, width: int) -> int:
+def chunk_length(platform: str, entries: int, width: int) -> int:
     """How many rows of `width` to work on at once."""
     elements = _CPU_ELEMENTS if platform == "cpu" else _ACCELERATOR_ELEMENTS
     return min(entries, max(_FEWEST_ENTRIES, elements // width))
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """`length` consecutive positions, of which those that are `wanted` count."""
 
     start: Any
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     wanted: Array
 
     def of(self, array: Array) -> Array:
-        """This piece's rows of `array`."""
+        """This chunk's rows of `array`."""
         return lax.dynamic_slice_in_dim(
             array, self.start, self.length, allow_negative_indices=False
         )
@@ -38,8 +38,8 @@ class Piece(NamedTuple):
         return self.start + jnp.arange(self.length, dtype=np.int32)
 
 
-def fold_pieces(
-    step: Callable[[Carry, Piece], Carry],
+def fold_chunks(
+    step: Callable[[Carry, Chunk], Carry],
     carry: Carry,
     total: int,
     length: int,
@@ -48,15 +48,15 @@ def fold_pieces(
 ) -> Carry:
     """Folds over the positions from `begin` to `end`, of `total`. Each is wanted exactly once.
 
-    Only a CPU should be given bounds that depend on data: a GPU would ask its host at every turn.
+    Only a CPU should be given bounds that depend on data: a GPU would ask its host for every chunk.
     """
     end = total if end is None else end
 
     def visit(first: Any, carry: Carry) -> Carry:
-        # The last piece overlaps the one before it, so that nothing has to be padded.
+        # The last chunk overlaps the one before it, so that nothing has to be padded.
         start = jnp.minimum(first, total - length).astype(np.int32)
         positions = start + jnp.arange(length, dtype=np.int32)
-        return step(carry, Piece(start, length, (positions >= first) & (positions < end)))
+        return step(carry, Chunk(start, length, (positions >= first) & (positions < end)))
 
     if length == total:
         return visit(begin, carry)

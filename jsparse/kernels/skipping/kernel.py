@@ -24,7 +24,7 @@ _BFLOAT16_SPEED = 2
 _SAMPLED_EVERY = 13
 
 
-class Factor(NamedTuple):
+class OperandSpec(NamedTuple):
     """How a matrix takes part in a product."""
 
     inner: int  # The axis that is summed over.
@@ -35,16 +35,16 @@ class Factor(NamedTuple):
         return 1 - self.inner
 
 
-def skipping_matmul(a: Array, b: Array, left: Factor, right: Factor) -> Array:
+def skipping_matmul(a: Array, b: Array, left: OperandSpec, right: OperandSpec) -> Array:
     """The float32 product of float32 or bfloat16 matrices."""
     return _kernel(a, b, left=left, right=right)
 
 
-def _result_type(a: Any, b: Any, *, left: Factor, right: Factor) -> Any:
+def _result_type(a: Any, b: Any, *, left: OperandSpec, right: OperandSpec) -> Any:
     return jax.ShapeDtypeStruct((a.shape[left.outer], b.shape[right.outer]), np.float32)
 
 
-def _with_xla(platform: str, a: Array, b: Array, *, left: Factor, right: Factor) -> Array:
+def _with_xla(platform: str, a: Array, b: Array, *, left: OperandSpec, right: OperandSpec) -> Array:
     if a.dtype != b.dtype:
         a, b = a.astype(np.float32), b.astype(np.float32)
     axes: Any = (([left.inner], [right.inner]), ([], []))
@@ -52,7 +52,7 @@ def _with_xla(platform: str, a: Array, b: Array, *, left: Factor, right: Factor)
     return lax.dot_general(a, b, axes, lax.Precision.HIGHEST, preferred_element_type=np.float32)
 
 
-def _natively(platform: str, a: Array, b: Array, *, left: Factor, right: Factor) -> Array:
+def _natively(platform: str, a: Array, b: Array, *, left: OperandSpec, right: OperandSpec) -> Array:
     (m, n), k = _result_type(a, b, left=left, right=right).shape, a.shape[left.inner]
     ways = [functools.partial(_with_xla, platform, left=left, right=right)]
     is_narrow = np.float32 not in (a.dtype, b.dtype)
@@ -79,7 +79,7 @@ def _density(x: Array) -> Array:
 
 
 def _skipping(
-    left: Factor, right: Factor, skips_right: bool, density: Array, a: Array, b: Array
+    left: OperandSpec, right: OperandSpec, skips_right: bool, density: Array, a: Array, b: Array
 ) -> Array:
     out = _result_type(a, b, left=left, right=right)
     if skips_right:
@@ -100,24 +100,28 @@ def _skipping(
     )[0]
 
 
-def _transpose(which: int, cotangent: Array, a: Any, b: Any, left: Factor, right: Factor) -> Array:
+def _transpose(
+    which: int, cotangent: Array, a: Any, b: Any, left: OperandSpec, right: OperandSpec
+) -> Array:
     own, factor, other, partner = (a, left, b, right) if which == 0 else (b, right, a, left)
     # A ReLU after the product puts zeros in the cotangent too.
     operands = [
-        (cotangent, Factor(1 - which, left.is_sparse or right.is_sparse)),
+        (cotangent, OperandSpec(1 - which, left.is_sparse or right.is_sparse)),
         (other, partner._replace(inner=partner.outer)),
     ]
     (x, left), (y, right) = operands if factor.inner == 1 else operands[::-1]
     return skipping_matmul(x, y, left, right).astype(own.dtype)
 
 
-def _batch(size: int, operands: Any, batched: Any, *, left: Factor, right: Factor) -> Array:
+def _batch(
+    size: int, operands: Any, batched: Any, *, left: OperandSpec, right: OperandSpec
+) -> Array:
     """A batch of one factor makes it longer. For a batch of both, the product is dense."""
     a, b = operands
     if all(batched):
         return jax.vmap(functools.partial(_with_xla, "", left=left, right=right))(a, b)
 
-    def lengthened(x: Array, factor: Factor) -> Array:
+    def lengthened(x: Array, factor: OperandSpec) -> Array:
         return lax.collapse(jnp.moveaxis(x, 0, factor.outer), factor.outer, factor.outer + 2)
 
     m, n = a.shape[left.outer - 2], b.shape[right.outer - 2]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.primitive import Kernel
-from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.compressed import NATIVE_SCALARS, compressed_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import call_native
@@ -27,15 +27,17 @@ class Patterns(NamedTuple):
     def transposed(self) -> "Patterns":
         return Patterns(self.b.transposed(), self.a.transposed(), self.c.transposed())
 
-    def layouts(self, shape: Shape) -> tuple[Layout, Layout, Layout]:
-        return *_layouts(self.a, self.b, shape), compressed_rows(self.c, shape[0], shape[2])
+    def compressed(self, shape: Shape) -> tuple[CompressedRows, CompressedRows, CompressedRows]:
+        return *_compress_factors(self.a, self.b, shape), compressed_rows(
+            self.c, shape[0], shape[2]
+        )
 
 
 def product_offsets(a: Pattern, b: Pattern, shape: Shape) -> Array:
     """`[rows + 1]`: where each row of the product starts. They stop growing at `2**31 - 1`."""
-    if 0 in (a.slots, b.slots, *shape):
+    if 0 in (a.capacity, b.capacity, *shape):
         return jnp.zeros(shape[0] + 1, np.int32)
-    return _offsets_kernel(*_layouts(a, b, shape), columns=shape[2])
+    return _offsets_kernel(*_compress_factors(a, b, shape), columns=shape[2])
 
 
 def product_entries(
@@ -48,27 +50,29 @@ def product_entries(
     capacity: int,
 ) -> tuple[Array, Array]:
     """The indices and the values of the product's first entries, in row-major order."""
-    if 0 in (a.slots, b.slots, *shape, capacity):
+    if 0 in (a.capacity, b.capacity, *shape, capacity):
         return jnp.full((capacity, 2), -1, np.int32), jnp.zeros(capacity, a_values.dtype)
     return _entries_kernel(a_values, b_values, a, b, offsets, shape=shape, capacity=capacity)
 
 
 def planned_product(a_values: Array, b_values: Array, patterns: Patterns, shape: Shape) -> Array:
     """The product's value at each slot of `patterns.c`."""
-    if 0 in (*(pattern.slots for pattern in patterns), *shape):
-        return jnp.zeros(patterns.c.slots, a_values.dtype)
+    if 0 in (*(pattern.capacity for pattern in patterns), *shape):
+        return jnp.zeros(patterns.c.capacity, a_values.dtype)
     return _planned_kernel(a_values, b_values, patterns, shape=shape, sampled=False)
 
 
-def _layouts(a: Pattern, b: Pattern, shape: Shape) -> tuple[Layout, Layout]:
+def _compress_factors(
+    a: Pattern, b: Pattern, shape: Shape
+) -> tuple[CompressedRows, CompressedRows]:
     return compressed_rows(a, *shape[:2]), compressed_rows(b, *shape[1:])
 
 
-def _offsets_type(a: Layout, b: Layout, *, columns: int) -> Any:
+def _offsets_type(a: CompressedRows, b: CompressedRows, *, columns: int) -> Any:
     return jax.ShapeDtypeStruct(a.offsets.shape, np.int32)
 
 
-def _offsets_natively(platform: str, a: Layout, b: Layout, *, columns: int) -> Any:
+def _offsets_natively(platform: str, a: CompressedRows, b: CompressedRows, *, columns: int) -> Any:
     types = [_offsets_type(a, b, columns=columns)]
     return call_native(platform, "spgemm_offsets", types, *a, *b, columns=np.int64(columns))
 
@@ -97,13 +101,13 @@ def _values_at(
     shape: Shape,
 ) -> Array:
     rows, cols = indices.T
-    c = Pattern(rows, cols, Layout(jnp.minimum(offsets, len(indices)), cols, None))
+    c = Pattern(rows, cols, CompressedRows(jnp.minimum(offsets, len(indices)), cols, None))
     return planned_product(a_values, b_values, Patterns(a, b, c), shape)
 
 
 def _entries_with_xla(platform: str, *operands: Any, shape: Shape, capacity: int) -> Any:
     a, b = operands[2:4]
-    indices = spgemm_xla.indices(*_layouts(a, b, shape), shape[2], capacity)
+    indices = spgemm_xla.indices(*_compress_factors(a, b, shape), shape[2], capacity)
     return indices, _values_at(indices, *operands, shape)  # type: ignore[call-arg]
 
 
@@ -114,7 +118,7 @@ def _entries_natively(platform: str, *operands: Any, shape: Shape, capacity: int
         indices, _ = _entries_kernel(*ones, a, b, offsets, shape=shape, capacity=capacity)
         return indices, _values_at(indices, *operands, shape)  # type: ignore[call-arg]
     types = _entries_types(a_values, shape=shape, capacity=capacity)
-    left, right = _layouts(a, b, shape)
+    left, right = _compress_factors(a, b, shape)
     buffers = (*left, *right, a_values, b_values, offsets)
     return call_native(platform, "spgemm_entries", types, *buffers, columns=np.int64(shape[2]))
 
@@ -139,13 +143,13 @@ _entries_kernel.define_derivative_as(_entries_in_two_steps)
 
 
 def _planned_type(given: Any, b: Any, patterns: Patterns, *, shape: Shape, sampled: bool) -> Any:
-    return jax.ShapeDtypeStruct(((patterns.a if sampled else patterns.c).slots,), given.dtype)
+    return jax.ShapeDtypeStruct(((patterns.a if sampled else patterns.c).capacity,), given.dtype)
 
 
 def _planned_with_xla(
     platform: str, given: Array, b: Array, patterns: Patterns, *, shape: Shape, sampled: bool
 ) -> Array:
-    return spgemm_xla.planned(given, b, *patterns.layouts(shape), sampled)
+    return spgemm_xla.planned(given, b, *patterns.compressed(shape), sampled)
 
 
 def _planned_natively(
@@ -154,7 +158,7 @@ def _planned_natively(
     if given.dtype not in NATIVE_SCALARS:
         return _planned_with_xla(platform, given, b, patterns, shape=shape, sampled=sampled)
     types = [_planned_type(given, b, patterns, shape=shape, sampled=sampled)]
-    buffers = [array for layout in patterns.layouts(shape) for array in layout]
+    buffers = [array for compressed in patterns.compressed(shape) for array in compressed]
     options: dict[str, Any] = {"columns": np.int64(shape[2]), "sampled": sampled}
     return call_native(platform, "spgemm_planned", types, *buffers, given, b, **options)
 

@@ -1,6 +1,6 @@
 """The product of two sparse matrices in XLA, which defines the kernels of `spgemm.py`.
 
-The number of scalar products depends on the data, so a loop spells them out a piece at a time.
+The number of scalar products depends on the data, so a loop spells them out a chunk at a time.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.indexing import PADDING, take_rows
-from jsparse.kernels.compress.kernel import Layout, compress
+from jsparse.kernels.compress.kernel import CompressedRows, compress
 from jsparse.kernels.group.kernel import Groups, group
 from jsparse.kernels.products.compressed import owners, rows_of, values_of
 
 _MOST = np.iinfo(np.int32).max
-_SHORTEST_PIECE = 256
+_SHORTEST_CHUNK = 256
 
 
 class _Products(NamedTuple):
@@ -28,15 +28,17 @@ class _Products(NamedTuple):
     in_b: Array
 
 
-def _fold_products(step: Callable[[Any, _Products], Any], carry: Any, a: Layout, b: Layout) -> Any:
+def _fold_products(
+    step: Callable[[Any, _Products], Any], carry: Any, a: CompressedRows, b: CompressedRows
+) -> Any:
     """If `a` has no duplicates, a row has no more products than `b` has slots, and is never cut."""
     slots = len(a.sources)
-    length = max(_SHORTEST_PIECE, slots + len(b.sources))
+    length = max(_SHORTEST_CHUNK, slots + len(b.sources))
     positions, a_rows = jnp.arange(slots, dtype=np.int32), rows_of(a)
     counts = take_rows(jnp.diff(b.offsets), a.sources)
     b_ends = take_rows(b.offsets[1:], a.sources)
 
-    def fold_piece(state: Any) -> Any:
+    def fold_chunk(state: Any) -> Any:
         begin, carry = state
         ends = jnp.cumsum(jnp.where(positions >= begin, counts, 0), dtype=np.int32)
         end = jnp.min(jnp.where(ends > length, positions, slots))
@@ -49,25 +51,29 @@ def _fold_products(step: Callable[[Any, _Products], Any], carry: Any, a: Layout,
         rows, cols = take_rows(a_rows, in_a, PADDING), take_rows(b.sources, in_b, PADDING)
         return end, step(carry, _Products(rows, cols, in_a, in_b))
 
-    return lax.while_loop(lambda state: state[0] < slots, fold_piece, (np.int32(0), carry))[1]
+    return lax.while_loop(lambda state: state[0] < slots, fold_chunk, (np.int32(0), carry))[1]
 
 
 def _fold_entries(
-    step: Callable[[Any, Groups], Any], carry: Any, a: Layout, b: Layout, columns: int
+    step: Callable[[Any, Groups], Any],
+    carry: Any,
+    a: CompressedRows,
+    b: CompressedRows,
+    columns: int,
 ) -> Any:
     """Folds over the product's entries, some whole rows at a time."""
     rows, inner = len(a.offsets) - 1, len(b.offsets) - 1
     distinct = group(jnp.stack([rows_of(a), a.sources], axis=1), (rows, inner)).distinct_keys()
 
-    def group_piece(carry: Any, products: _Products) -> Any:
+    def group_chunk(carry: Any, products: _Products) -> Any:
         return step(carry, group(jnp.stack(products[:2], axis=1), (rows, columns)))
 
     return _fold_products(
-        group_piece, carry, compress(distinct[:, 0], distinct[:, 1], rows, inner), b
+        group_chunk, carry, compress(distinct[:, 0], distinct[:, 1], rows, inner), b
     )
 
 
-def offsets(platform: str, a: Layout, b: Layout, *, columns: int) -> Array:
+def offsets(platform: str, a: CompressedRows, b: CompressedRows, *, columns: int) -> Array:
     def count(counts: Array, groups: Groups) -> Array:
         rows = groups.distinct_keys()[:, 0]
         return counts.at[rows].add(1, mode="drop", wrap_negative_indices=False)
@@ -77,7 +83,7 @@ def offsets(platform: str, a: Layout, b: Layout, *, columns: int) -> Array:
     return jnp.where(lax.cummin(starts) < 0, _MOST, starts)
 
 
-def indices(a: Layout, b: Layout, columns: int, capacity: int) -> Array:
+def indices(a: CompressedRows, b: CompressedRows, columns: int, capacity: int) -> Array:
     def append(state: Any, groups: Groups) -> Any:
         out, used = state
         slots = used + jnp.arange(len(groups.keys), dtype=np.int32)
@@ -88,7 +94,14 @@ def indices(a: Layout, b: Layout, columns: int, capacity: int) -> Array:
     return _fold_entries(append, (empty, np.int32(0)), a, b, columns)[0]
 
 
-def planned(given: Array, b_values: Array, a: Layout, b: Layout, c: Layout, sampled: bool) -> Array:
+def planned(
+    given: Array,
+    b_values: Array,
+    a: CompressedRows,
+    b: CompressedRows,
+    c: CompressedRows,
+    sampled: bool,
+) -> Array:
     """Given the values of `a`, those of `c`; or if `sampled`, the other way round."""
     source, target = (c, a) if sampled else (a, c)
     given, b_values = values_of(source, given), values_of(b, b_values)
@@ -104,17 +117,19 @@ def planned(given: Array, b_values: Array, a: Layout, b: Layout, c: Layout, samp
     return _fold_products(add, jnp.zeros(len(target.sources), given.dtype), a, b)
 
 
-def _search(layout: Layout, rows: Array, cols: Array) -> Array:
+def _search(compressed: CompressedRows, rows: Array, cols: Array) -> Array:
     """The positions of entries, by bisection within their rows; -1 for those that it lacks."""
-    ends = take_rows(layout.offsets[1:], rows)
+    ends = take_rows(compressed.offsets[1:], rows)
 
     def skip_smaller(bit: Array, first: Array) -> Array:
         stride = np.int32(2 ** (bits - 1)) >> bit
-        is_smaller = take_rows(layout.sources, first + stride - 1) < cols
+        is_smaller = take_rows(compressed.sources, first + stride - 1) < cols
         return jnp.where((stride <= ends - first) & is_smaller, first + stride, first)
 
-    bits = len(layout.sources).bit_length()
+    bits = len(compressed.sources).bit_length()
     found = lax.fori_loop(
-        np.int32(0), np.int32(bits), skip_smaller, take_rows(layout.offsets, rows)
+        np.int32(0), np.int32(bits), skip_smaller, take_rows(compressed.offsets, rows)
     )
-    return jnp.where((found < ends) & (take_rows(layout.sources, found) == cols), found, PADDING)
+    return jnp.where(
+        (found < ends) & (take_rows(compressed.sources, found) == cols), found, PADDING
+    )

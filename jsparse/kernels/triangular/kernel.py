@@ -6,25 +6,27 @@ import numpy as np
 from jax import Array
 from numpy import ndarray
 
-from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.shared.backends import call_native
 from jsparse.kernels.shared.callbacks import batch_as_more_systems, host_kernel, same_type
 
 
-def substitute(layout: Layout, values: Array, diagonal: Array, b: Array, lower: bool) -> Array:
+def substitute(
+    compressed: CompressedRows, values: Array, diagonal: Array, b: Array, lower: bool
+) -> Array:
     """Solves for `[n, systems]` by `diagonal` and the entries strictly on one side of it.
 
     It has no derivative.
     """
-    return _kernel(b, layout, values, diagonal, lower=lower)
+    return _kernel(b, compressed, values, diagonal, lower=lower)
 
 
 def _with_scipy(
-    b: ndarray, layout: Layout, values: ndarray, diagonal: ndarray, *, lower: bool
+    b: ndarray, compressed: CompressedRows, values: ndarray, diagonal: ndarray, *, lower: bool
 ) -> ndarray:
     import scipy.sparse.linalg
 
-    offsets, sources, slots = layout
+    offsets, sources, slots = compressed
     entries = slice(offsets[-1])
     values = values[entries if slots is None else slots[entries]]
     matrix = scipy.sparse.csr_array((values, sources[entries], offsets), (len(b), len(b)))
@@ -36,9 +38,15 @@ def _with_scipy(
 
 
 def _natively(
-    platform: str, b: Array, layout: Layout, values: Array, diagonal: Array, *, lower: bool
+    platform: str,
+    b: Array,
+    compressed: CompressedRows,
+    values: Array,
+    diagonal: Array,
+    *,
+    lower: bool,
 ) -> Any:
-    operands = (*layout, values, diagonal, b)
+    operands = (*compressed, values, diagonal, b)
     return call_native(
         platform, "substitute", [same_type(b)], *operands, aliases={5: 0}, lower=lower
     )

@@ -20,7 +20,7 @@ from jsparse._core.checks import (
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
 from jsparse._core.mesh import axes_of, gathered_for, split_as, split_like
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.products.kernel import gather, sum_by_row
+from jsparse.kernels.products.kernel import gather_rows, sum_by_row
 from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.ops.embedding.pooling import Combiner, pool
 
@@ -149,7 +149,7 @@ def checked_bags(
 
 @jax.jit
 def _lookup(table: Array, ids: Array, max_norm: Any) -> Array:
-    rows = split_as(gather(table, ids), *axes_of(ids))
+    rows = split_as(gather_rows(table, ids), *axes_of(ids))
     if max_norm is None:
         return rows
     dtype = float_dtype(table.dtype)

@@ -21,7 +21,7 @@ from jsparse._core.indexing import (
     take_rows,
 )
 from jsparse.kernels.group.kernel import group
-from jsparse.kernels.products.kernel import gather, sum_by_row
+from jsparse.kernels.products.kernel import gather_rows, sum_by_row
 from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.ops.embedding.pooling import pool
 
@@ -301,5 +301,5 @@ def _logsumexp(data: Array, ids: Array, count: int) -> Array:
 
 def _softmax(data: Array, ids: Array, count: int) -> Array:
     exponentials, sums, _ = _shifted_exponentials(data, ids, count)
-    sums = gather(sums, ids)
+    sums = gather_rows(sums, ids)
     return (exponentials / jnp.where(sums == 0, 1, sums)).astype(float_dtype(data.dtype))

@@ -10,12 +10,12 @@ from jax import Array
 from jsparse._core.checks import require_choice
 from jsparse._core.indexing import float_dtype
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.products.kernel import gather, sum_by_row
+from jsparse.kernels.products.kernel import gather_rows, sum_by_row
 from jsparse.ops.linalg.matrices import (
+    block_diagonal_pattern,
+    block_diagonal_shape,
     require_matrix,
     require_square,
-    stacked_pattern,
-    stacked_shape,
     working_dtype,
 )
 
@@ -59,7 +59,10 @@ def _with_self_loops(a: SparseTensor) -> SparseTensor:
 def _normalized_weights(a: SparseTensor, mode: Mode) -> Array:
     weights = jnp.where(a.entry_mask(), a.values.astype(working_dtype(a.dtype)), 0)
     ends = zip(
-        ("row", "column"), stacked_pattern(a).spelled_out(), stacked_shape(a.shape), strict=True
+        ("row", "column"),
+        block_diagonal_pattern(a).spelled_out(),
+        block_diagonal_shape(a.shape),
+        strict=True,
     )
     result = weights
     for side, ids, nodes in ends:
@@ -67,5 +70,5 @@ def _normalized_weights(a: SparseTensor, mode: Mode) -> Array:
             degrees = sum_by_row(weights, ids, nodes)
             safe = jnp.where(degrees == 0, 1, degrees)
             scales = jax.lax.rsqrt(safe) if mode == "symmetric" else 1 / safe
-            result = result * gather(jnp.where(degrees == 0, 0, scales), ids)
+            result = result * gather_rows(jnp.where(degrees == 0, 0, scales), ids)
     return result.astype(float_dtype(a.dtype))

@@ -14,7 +14,7 @@ from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky import elimination
 from jsparse.kernels.cholesky.panels import HostPanels, Panels
 from jsparse.kernels.shared.backends import requested_implementation
-from jsparse.ops.linalg.matrices import require_square, stacked_shape
+from jsparse.ops.linalg.matrices import block_diagonal_shape, require_square
 
 _REMEMBERED_ANALYSES = 4
 
@@ -45,7 +45,7 @@ class _Entries(NamedTuple):
 
     @classmethod
     def of(cls, indices: np.ndarray, shape: tuple[int, ...]) -> "_Entries":
-        order, _ = stacked_shape(shape)
+        order, _ = block_diagonal_shape(shape)
         slots = np.flatnonzero(all_in_range(indices, shape))
         *batch, rows, cols = indices[slots].T
         firsts = np.ravel_multi_index(batch, shape[:-2]) * shape[-1] if batch and len(slots) else 0

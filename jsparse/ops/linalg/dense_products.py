@@ -13,7 +13,7 @@ from jsparse._core.checks import as_dense, as_scalar
 from jsparse._core.indexing import accumulator_dtype, as_indices
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.kernels.shared.backends import Implementation, use_implementation
-from jsparse.kernels.skipping.kernel import Factor, skipping_matmul
+from jsparse.kernels.skipping.kernel import OperandSpec, skipping_matmul
 from jsparse.ops.linalg.matmul import product_shape, sampled_matmul
 
 
@@ -48,8 +48,8 @@ def sparse_matmul(
         [[2. 2.]]
     """
     a, b = _as_matrix(a, "a"), _as_matrix(b, "b")
-    left = Factor(0 if transpose_a else 1, bool(a_is_sparse))
-    right = Factor(1 if transpose_b else 0, bool(b_is_sparse))
+    left = OperandSpec(0 if transpose_a else 1, bool(a_is_sparse))
+    right = OperandSpec(1 if transpose_b else 0, bool(b_is_sparse))
     shapes = (
         (a.shape[left.outer], a.shape[left.inner]),
         (b.shape[right.inner], b.shape[right.outer]),

@@ -17,7 +17,7 @@ from jsparse.kernels.triangular.kernel import substitute
 from jsparse.ops.linalg.analysis import Structure
 from jsparse.ops.linalg.factors import checked_factor
 from jsparse.ops.linalg.failures import Check, name_position
-from jsparse.ops.linalg.matrices import stacked_diagonal, stacked_pattern, stacked_shape
+from jsparse.ops.linalg.matrices import block_diagonal_pattern, block_diagonal_shape, diagonal_of
 from jsparse.ops.linalg.systems import Matrix, Method
 
 
@@ -39,7 +39,7 @@ class LU(Method):
     shape: tuple[int, ...]
 
     def prepare(self, a: SparseTensor, given: None) -> tuple[Any, list[Check]]:
-        return (*stacked_pattern(a).spelled_out(), a.values), []
+        return (*block_diagonal_pattern(a).spelled_out(), a.values), []
 
     def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
         rows, cols, values = state
@@ -62,20 +62,20 @@ class Substitution(Method):
     unit_diagonal: bool
 
     def matrix(self, a: SparseTensor) -> Matrix:
-        rows, cols = stacked_pattern(a).spelled_out()
+        rows, cols = block_diagonal_pattern(a).spelled_out()
         depth = rows - cols if self.lower else cols - rows
         rows = jnp.where(depth >= int(self.unit_diagonal), rows, PADDING)
         if not self.unit_diagonal:
             return Matrix(Pattern(rows, cols), a.values)
-        own = jnp.arange(stacked_shape(a.shape)[0], dtype=np.int32)
+        own = jnp.arange(block_diagonal_shape(a.shape)[0], dtype=np.int32)
         pattern = Pattern(jnp.append(rows, own), jnp.append(cols, own))
         return Matrix(pattern, jnp.append(a.values, jnp.ones(len(own), a.dtype)))
 
     def prepare(self, a: SparseTensor, given: None) -> tuple[Any, list[Check]]:
-        pattern, order, shape = stacked_pattern(a), stacked_shape(a.shape)[0], a.shape
+        pattern, order, shape = block_diagonal_pattern(a), block_diagonal_shape(a.shape)[0], a.shape
         diagonal = jnp.ones(order, a.dtype)
         if not self.unit_diagonal:
-            diagonal = stacked_diagonal(pattern, a.values, order)
+            diagonal = diagonal_of(pattern, a.values, order)
 
         def message(row: int, pivot: float) -> str:
             return (
@@ -89,5 +89,7 @@ class Substitution(Method):
 
     def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
         pattern, values, diagonal = state
-        layout = compressed_rows(pattern.transposed() if transposed else pattern, len(b), len(b))
-        return substitute(layout, values, diagonal, b, self.lower != transposed), []
+        compressed = compressed_rows(
+            pattern.transposed() if transposed else pattern, len(b), len(b)
+        )
+        return substitute(compressed, values, diagonal, b, self.lower != transposed), []

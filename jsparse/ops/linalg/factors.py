@@ -11,11 +11,17 @@ from jax import Array, lax
 from jsparse._core.indexing import float_dtype, read_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky.kernel import factorize, solve_factored
-from jsparse.kernels.products.kernel import gather, spmm
+from jsparse.kernels.products.kernel import gather_rows, spmm
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, Structure, analysis_for
-from jsparse.ops.linalg.failures import Check, OnFailure, Verdict, name_position, require_on_failure
-from jsparse.ops.linalg.matrices import require_square, stacked_pattern, working_dtype
+from jsparse.ops.linalg.failures import (
+    Check,
+    FirstFailure,
+    OnFailure,
+    name_position,
+    require_on_failure,
+)
+from jsparse.ops.linalg.matrices import block_diagonal_pattern, require_square, working_dtype
 
 # The two triangles are averaged, unless they differ by more than this share of the diagonal.
 _GROSS_ASYMMETRY = 0.01
@@ -56,15 +62,15 @@ def cholesky(
     indices, places = analysis._factor_slots
     if len(indices) == 0:
         return SparseTensor._unchecked(indices, jnp.zeros(0, float_dtype(a.dtype)), a.shape)
-    values, verdict = _cholesky(a, analysis._structure, places, analysis._is_one_triangle)
-    return SparseTensor._unchecked(indices, verdict.guard(values, on_error), a.shape)
+    values, failure = _cholesky(a, analysis._structure, places, analysis._is_one_triangle)
+    return SparseTensor._unchecked(indices, failure.guard(values, on_error), a.shape)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _cholesky(a: SparseTensor, structure: Structure, places: Array, is_one_triangle: bool) -> Any:
     factor, checks = checked_factor(a, structure, None if is_one_triangle else _GROSS_ASYMMETRY)
-    values = gather(factor, lax.optimization_barrier(places))
-    return values.astype(float_dtype(a.dtype)), Verdict.of(*checks)
+    values = gather_rows(factor, lax.optimization_barrier(places))
+    return values.astype(float_dtype(a.dtype)), FirstFailure.of(*checks)
 
 
 def logdet(
@@ -91,16 +97,16 @@ def logdet(
     structure = analysis_for(a, analysis)._structure
     if 0 in a.shape:
         return jnp.zeros(a.shape[:-2], float_dtype(a.dtype)).real
-    result, verdict = _logdet(a, structure)
-    return verdict.guard(result, on_error)
+    result, failure = _logdet(a, structure)
+    return failure.guard(result, on_error)
 
 
 @jax.jit
 def _logdet(a: SparseTensor, structure: Structure) -> Any:
     factor, checks = checked_factor(a, structure, _GROSS_ASYMMETRY)
-    roots = gather(factor, structure.diagonal).real.reshape(a.shape[:-1])
+    roots = gather_rows(factor, structure.diagonal).real.reshape(a.shape[:-1])
     result = 2 * jnp.log(roots).sum(axis=-1)
-    return result.astype(jnp.finfo(float_dtype(a.dtype)).dtype), Verdict.of(*checks)
+    return result.astype(jnp.finfo(float_dtype(a.dtype)).dtype), FirstFailure.of(*checks)
 
 
 def checked_factor(
@@ -126,7 +132,7 @@ def checked_factor(
 
 
 def _check_pattern(a: SparseTensor, structure: Structure) -> Check:
-    rows, cols = stacked_pattern(a).spelled_out()
+    rows, cols = block_diagonal_pattern(a).spelled_out()
 
     def message(*_: Any) -> str:
         return (

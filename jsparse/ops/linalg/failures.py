@@ -26,7 +26,7 @@ class Check(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class FirstFailure:
     """The first of some checks that failed."""
 
     failed: Array
@@ -35,7 +35,7 @@ class Verdict:
     messages: tuple[Callable[[int, float], str], ...] = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, *checks: Check) -> "Verdict":
+    def of(cls, *checks: Check) -> "FirstFailure":
         failures, messages, places, numbers = zip(*checks, strict=True)
         failed, where, number = jnp.asarray(False), jnp.zeros(2, np.int32), jnp.float32(0)
         for which in reversed(range(len(checks))):

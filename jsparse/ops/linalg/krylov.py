@@ -16,7 +16,7 @@ from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.compressed import compressed_rows, values_of
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.linalg.failures import Check
-from jsparse.ops.linalg.matrices import stacked_diagonal, stacked_shape
+from jsparse.ops.linalg.matrices import block_diagonal_shape, diagonal_of
 from jsparse.ops.linalg.systems import Matrix, Method
 
 # The residual that a solver keeps drifts from the true one, by rounding. Where that can explain a
@@ -37,11 +37,11 @@ class Krylov(Method):
     jacobi: bool
 
     def prepare(self, a: SparseTensor, given: Array | None) -> tuple[Any, list[Check]]:
-        matrix, order = self.matrix(a), stacked_shape(a.shape)[0]
+        matrix, order = self.matrix(a), block_diagonal_shape(a.shape)[0]
         guess = None if given is None else given.astype(a.dtype).reshape(order, -1)
         if not self.jacobi:
             return (matrix, None, guess), []
-        diagonal = stacked_diagonal(*matrix, order)
+        diagonal = diagonal_of(*matrix, order)
         return (matrix, 1 / jnp.where(diagonal == 0, 1, diagonal), guess), []
 
     def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
@@ -128,12 +128,12 @@ class Krylov(Method):
 
 def _in_row_order(matrix: Matrix, order: int) -> Matrix:
     """The form in which products are fastest."""
-    layout = compressed_rows(matrix.pattern, order, order)
-    if layout.slots is None:
+    compressed = compressed_rows(matrix.pattern, order, order)
+    if compressed.slots is None:
         return matrix
-    rows = take_rows(matrix.pattern.spelled_out()[0], layout.slots, PADDING)
-    pattern = Pattern(rows, layout.sources, layout._replace(slots=None))
-    return Matrix(pattern, values_of(layout, matrix.values))
+    rows = take_rows(matrix.pattern.spelled_out()[0], compressed.slots, PADDING)
+    pattern = Pattern(rows, compressed.sources, compressed._replace(slots=None))
+    return Matrix(pattern, values_of(compressed, matrix.values))
 
 
 def _multiplier(matrix: Matrix) -> Callable[[Array], Array]:

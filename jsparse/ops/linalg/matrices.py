@@ -32,7 +32,7 @@ def working_dtype(dtype: Any) -> np.dtype:
     return accumulator_dtype(float_dtype(dtype))
 
 
-def stacked_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+def block_diagonal_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """The shape of the block-diagonal matrix."""
     batch = math.prod(shape[:-2])
     if batch * max(shape[-2:]) >= 2**31 - 1:
@@ -43,16 +43,16 @@ def stacked_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return batch * shape[-2], batch * shape[-1]
 
 
-def stacked_pattern(a: SparseTensor) -> Pattern:
+def block_diagonal_pattern(a: SparseTensor) -> Pattern:
     """The slots of the block-diagonal matrix, with int32 ids that are both -1 for padding."""
-    stacked_shape(a.shape)
+    block_diagonal_shape(a.shape)
     batch, is_entry = list(range(a.ndim - 2)), a.entry_mask()
     rows, cols = (
         jnp.where(is_entry, flatten_axes(a, [*batch, axis]), PADDING).astype(np.int32)
         for axis in (a.ndim - 2, a.ndim - 1)
     )
-    layouts = pattern_of(a)[2:] if a.ndim == 2 and a.indices.dtype == np.int32 else ()
-    return Pattern(rows, cols, *layouts)
+    compressed = pattern_of(a)[2:] if a.ndim == 2 and a.indices.dtype == np.int32 else ()
+    return Pattern(rows, cols, *compressed)
 
 
 def pick_axes(a: SparseTensor, axes: Any) -> Array:
@@ -65,6 +65,6 @@ def flatten_axes(a: SparseTensor, axes: Any) -> Array:
     return flatten_coordinates(pick_axes(a, axes), tuple(a.shape[axis] for axis in axes))
 
 
-def stacked_diagonal(pattern: Pattern, values: Array, order: int) -> Array:
+def diagonal_of(pattern: Pattern, values: Array, order: int) -> Array:
     rows, cols = pattern.spelled_out()
     return sum_by_row(values, jnp.where(rows == cols, rows, PADDING), order)

@@ -15,7 +15,7 @@ from jsparse._core.checks import as_size, require_choice, require_sparse
 from jsparse._core.failures import OnError, guard
 from jsparse._core.indexing import accumulator_dtype, is_concrete
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.compress.kernel import Layout
+from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.group.kernel import require_countable
 from jsparse.kernels.products.compressed import with_rows
 from jsparse.kernels.products.pattern import Pattern
@@ -111,7 +111,7 @@ def _measure(
 
 
 def _pattern_alone(x: SparseTensor, name: str) -> SparseTensor:
-    return SparseTensor._unchecked(require_sparse(x, name).indices, None, x.shape, x._layouts)
+    return SparseTensor._unchecked(require_sparse(x, name).indices, None, x.shape, x._compressed)
 
 
 def _default_capacity(count: Any, bound: int) -> int:
@@ -271,9 +271,9 @@ def _plan(
     """The plan, but for the operands' indices, which `jit` would copy."""
     operands = _operands(x, y, flags)
     a, b, (rows, inner, cols) = operands.a, operands.b, operands.sizes
-    left, right = (jnp.ones(pattern.slots, np.float32) for pattern in (a, b))
+    left, right = (jnp.ones(pattern.capacity, np.float32) for pattern in (a, b))
     pairs, _ = product_entries(left, right, a, b, offsets, operands.sizes, capacity)
-    c = Pattern(pairs[:, 0], pairs[:, 1], Layout(offsets, pairs[:, 1], None))
+    c = Pattern(pairs[:, 0], pairs[:, 1], CompressedRows(offsets, pairs[:, 1], None))
     # The gradient of `b` reads all three by columns.
     shapes = [(inner, rows), (cols, inner), (cols, rows)]
     patterns = (

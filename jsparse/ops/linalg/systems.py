@@ -12,11 +12,11 @@ from jsparse._core.indexing import float_dtype
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import spmm
 from jsparse.kernels.products.pattern import Pattern
-from jsparse.ops.linalg.failures import Check, OnFailure, Verdict, require_on_failure
+from jsparse.ops.linalg.failures import Check, FirstFailure, OnFailure, require_on_failure
 from jsparse.ops.linalg.matrices import (
+    block_diagonal_pattern,
+    block_diagonal_shape,
     require_square,
-    stacked_pattern,
-    stacked_shape,
     working_dtype,
 )
 
@@ -39,7 +39,7 @@ class Method(Protocol):
 
     def matrix(self, a: SparseTensor) -> Matrix:
         """The matrix of the system."""
-        return Matrix(stacked_pattern(a), a.values)
+        return Matrix(block_diagonal_pattern(a), a.values)
 
     def prepare(self, a: SparseTensor, given: Any) -> tuple[Any, list[Check]]:
         """A state, such as a factor, from the matrix and whatever else the caller gave."""
@@ -53,8 +53,8 @@ def solve_system(method: Method, a: SparseTensor, b: Any, given: Any, on_error: 
     b = as_right_side(a, b, "b")
     if b.size == 0:
         return b.astype(float_dtype(jnp.result_type(a.values, b)))
-    x, verdict = _solve(method, on_error, a, b, given)
-    return verdict.guard(x, on_error)
+    x, failure = _solve(method, on_error, a, b, given)
+    return failure.guard(x, on_error)
 
 
 def as_right_side(a: SparseTensor, b: Any, name: str) -> Array:
@@ -71,11 +71,11 @@ def as_right_side(a: SparseTensor, b: Any, name: str) -> Array:
 def _solve(method: Method, on_error: OnFailure, a: SparseTensor, b: Array, given: Any) -> Any:
     dtype = float_dtype(jnp.result_type(a.values, b))
     a = a.with_values(a.values.astype(working_dtype(dtype)))
-    columns = b.astype(a.dtype).reshape(stacked_shape(a.shape)[0], -1)
+    columns = b.astype(a.dtype).reshape(block_diagonal_shape(a.shape)[0], -1)
     state, checks = method.prepare(*lax.stop_gradient((a, given)))
     x, more = method.solve(state, lax.stop_gradient(columns), transposed=False)
     x = _as_solution(method, on_error, x, method.matrix(a), columns, state)
-    return x.reshape(b.shape).astype(dtype), Verdict.of(*checks, *more)
+    return x.reshape(b.shape).astype(dtype), FirstFailure.of(*checks, *more)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -93,7 +93,7 @@ def _as_solution_jvp(method: Method, on_error: OnFailure, primals: Any, tangents
 
     def solve(_: Any, b: Array, transposed: bool = False) -> Array:
         solution, checks = method.solve(state, b, transposed)
-        return Verdict.of(*checks).guard(solution, on_error) if checks else solution
+        return FirstFailure.of(*checks).guard(solution, on_error) if checks else solution
 
     change = b_tangent - Matrix(matrix.pattern, matrix_tangent.values) @ x
     solve_transposed = functools.partial(solve, transposed=True)

@@ -17,7 +17,7 @@ from jsparse._core.slices import IndexedSlices
 from jsparse._core.strings import as_strings, blank_like, is_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import require_countable
-from jsparse.kernels.products.kernel import gather, spmm, sum_by_row
+from jsparse.kernels.products.kernel import gather_rows, spmm, sum_by_row
 from jsparse.kernels.products.pattern import Pattern
 
 
@@ -126,4 +126,4 @@ def _from_dense(dense: Array, capacity: int) -> SparseTensor:
     lengths = np.maximum(np.array([dense.shape], np.int32), 1)
     indices = positions[:, None] // np.array([strides], np.int32) % lengths
     indices = jnp.where(positions[:, None] >= 0, indices, PADDING)
-    return SparseTensor._unchecked(indices, gather(flat, positions), dense.shape)
+    return SparseTensor._unchecked(indices, gather_rows(flat, positions), dense.shape)

@@ -23,7 +23,7 @@ from jsparse._core.indexing import accumulator_dtype, float_dtype, is_concrete, 
 from jsparse._core.strings import is_sparse, is_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import Groups, group
-from jsparse.kernels.merge.kernel import Entries, merge, sum_groups
+from jsparse.kernels.merge.kernel import Entries, merge_entries, sum_groups
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.ordering import sum_duplicates, sum_in_place
 from jsparse.ops.tensor.slots import index_dtype, join_slots, sides_of
@@ -65,7 +65,7 @@ def add(
 def _add(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
     dtypes = index_dtype((), a.indices, b.indices), jnp.result_type(a.values, b.values)
     left, right = (Entries(x.indices.astype(dtypes[0]), x.values.astype(dtypes[1])) for x in (a, b))
-    (indices, values), count = merge(left, right, a.shape)
+    (indices, values), count = merge_entries(left, right, a.shape)
     return SparseTensor._unchecked(indices, values, a.shape), count
 
 

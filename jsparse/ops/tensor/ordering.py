@@ -139,7 +139,7 @@ def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> Spar
         _pick_columns(sp_input.indices, tuple(axes)),
         sp_input.values,
         tuple(sp_input.shape[axis] for axis in axes),
-        sp_input._layouts and sp_input._layouts[::-1],
+        sp_input._compressed and sp_input._compressed[::-1],
     )
 
 
@@ -178,9 +178,9 @@ def _prepare(matrix: SparseTensor) -> SparseTensor:
 
 def is_known_sorted(tensor: SparseTensor) -> bool:
     """Whether the slots are in row-major order by construction: prepared, and not transposed."""
-    return tensor.is_prepared and tensor._layouts[0].slots is None
+    return tensor.is_prepared and tensor._compressed[0].slots is None
 
 
 def pattern_of(matrix: SparseTensor) -> Pattern:
     """A matrix's slots for the kernels."""
-    return Pattern(matrix.indices[:, 0], matrix.indices[:, 1], *(matrix._layouts or ()))
+    return Pattern(matrix.indices[:, 0], matrix.indices[:, 1], *(matrix._compressed or ()))

@@ -193,7 +193,7 @@ def _find(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> tupl
     dtype = index_dtype((), *ids)
     queries = jnp.stack([x.astype(dtype).ravel() for x in jnp.broadcast_arrays(*ids)], axis=1)
     if tensor.is_prepared and len(axes) == 1:
-        offsets, _, order = tensor._layouts[axes[0]]
+        offsets, _, order = tensor._compressed[axes[0]]
         order = jnp.arange(tensor.capacity, dtype=np.int32) if order is None else order
         starts, ends = (take_rows(x, queries[:, 0]) for x in (offsets[:-1], offsets[1:]))
         matches = Matches(order, starts, ends - starts)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jsparse.kernels.group.kernel import group
-from jsparse.kernels.merge.kernel import Entries, merge
+from jsparse.kernels.merge.kernel import Entries, merge_entries
 
 SLOTS = 140_000
 
@@ -62,7 +62,7 @@ def test_merge_adds_coalesced_entries(implementation, x64, rng, bounds, index_dt
     pairs = [(many, others), (many, many), (many[:1], others), (many, many[:0]), (many[:0],) * 2]
     pairs += [(many[::-1], others), (many, others // 2)]  # These are not coalesced.
     for a, b in pairs:
-        (keys, values), count = jax.device_get(merge(entries(a), entries(b), bounds))
+        (keys, values), count = jax.device_get(merge_entries(entries(a), entries(b), bounds))
         positions, repeats = np.unique(np.concatenate([a, b]), return_counts=True)
         assert np.array_equal(np.ravel_multi_index(tuple(keys[:count].T), bounds), positions)
         assert np.array_equal(values[:count], repeats * (positions % 7))

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 from jax.test_util import check_grads
 
-from jsparse.kernels.compress.kernel import Layout, compress
+from jsparse.kernels.compress.kernel import CompressedRows, compress
 from jsparse.kernels.products.kernel import sddmm, spmm
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.products.spmm import LONG_ROW
@@ -104,24 +104,26 @@ def test_nothing_to_do(empty, implementation):
 @pytest.mark.parametrize("slots", [1, 30, 100_000])
 def test_compress(slots, in_order, implementation, rng):
     rows, cols, is_entry = skewed_entries(rng, slots, in_order=in_order)
-    layout = compress(rows, cols, NUM_ROWS, NUM_COLS)
+    compressed = compress(rows, cols, NUM_ROWS, NUM_COLS)
     order = np.flatnonzero(is_entry)[np.argsort(rows[is_entry], kind="stable")]
     padding = np.full(slots - len(order), -1)
-    np.testing.assert_array_equal(layout.slots, np.concatenate([order, padding]))
-    np.testing.assert_array_equal(layout.sources, np.concatenate([cols[order], padding]))
-    np.testing.assert_array_equal(layout.offsets, np.searchsorted(rows[order], range(NUM_ROWS + 1)))
+    np.testing.assert_array_equal(compressed.slots, np.concatenate([order, padding]))
+    np.testing.assert_array_equal(compressed.sources, np.concatenate([cols[order], padding]))
+    np.testing.assert_array_equal(
+        compressed.offsets, np.searchsorted(rows[order], range(NUM_ROWS + 1))
+    )
 
 
 @pytest.mark.parametrize("slots", [64, 3 * LONG_ROW])  # No back end has a long row of 64.
-def test_a_false_layout_reads_nothing_foreign(slots, implementation, rng):
+def test_false_compressed_rows_read_nothing_foreign(slots, implementation, rng):
     """Any sum of ones is a count of slots. AddressSanitizer sees what this cannot."""
     rows, cols, _ = skewed_entries(rng, slots)
     ones, product = jnp.ones((NUM_COLS, 20)), jax.jit(spmm, static_argnums=3)
     for scale in (60, 4 * LONG_ROW, 2**31 - 1):
         lengths = (NUM_ROWS + 1, slots, slots)
-        layout = Layout(*(rng.integers(-scale, scale, n, np.int32) for n in lengths))
-        out = product(np.ones(slots, np.float32), ones, Pattern(rows, cols, layout), NUM_ROWS)
-        # A long row of a false layout may add up partial sums that were never written.
+        compressed = CompressedRows(*(rng.integers(-scale, scale, n, np.int32) for n in lengths))
+        out = product(np.ones(slots, np.float32), ones, Pattern(rows, cols, compressed), NUM_ROWS)
+        # A long row of a false compressed may add up partial sums that were never written.
         assert np.isin(out, np.arange(slots + 1)).all() or slots > LONG_ROW
 
 

@@ -1,7 +1,7 @@
 // How the lanes of a warp share rows.
 //
 // All 32 lanes take every loop and every shuffle together; one with nothing to do only skips its
-// stores. So the teams of a warp never run one after the other.
+// stores. So the subwarps of a warp never run one after the other.
 #pragma once
 
 #include "shared/launch.cuh"
@@ -87,12 +87,12 @@ inline int LaneBits(int64_t count) { return Min(BitsNeeded(Max<int64_t>(count, 1
 
 // The neighbouring lanes that work on one row. They form a grid of `ways` by `columns`: the lanes
 // of one way hold a vector each of the same entry, and the ways take entries in turn.
-struct Team {
+struct Subwarp {
   int size_bits;
   int column_bits;
 
   // Lanes that narrow rows cannot use for columns become more ways.
-  static Team ForRows(int64_t vectors, int64_t mean_entries) {
+  static Subwarp ForRows(int64_t vectors, int64_t mean_entries) {
     constexpr int kFewestSizeBits = 2;
     const int column_bits = LaneBits(vectors);
     const int wanted_bits = LaneBits(mean_entries / kLoadsInFlight);
@@ -107,7 +107,7 @@ struct Team {
   JSPARSE_DEVICE int Column() const { return threadIdx.x & (columns() - 1); }
   JSPARSE_DEVICE int Way() const { return Lane() >> column_bits; }
 
-  // The value that one of the team's lanes has.
+  // The value that one of the subwarp's lanes has.
   template <typename T>
   JSPARSE_DEVICE T From(int lane, T value) const {
     return __shfl_sync(kWholeWarp, value, lane, size());
@@ -123,12 +123,13 @@ struct Team {
     return SumOverLanes(columns(), size(), value);
   }
 
-  // Calls `visit(i)` on one team for each i below `count`, and with i >= count to fill a warp.
+  // Calls `visit(i)` on one subwarp for each i below `count`, and with i >= count to fill a warp.
   template <typename Visit>
   JSPARSE_DEVICE void ForEachRow(int64_t count, Visit&& visit) const {
-    const int teams_before = LaneInWarp() >> size_bits;
-    const int64_t teams = ThreadsInGrid() >> size_bits;
-    for (int64_t i = ThreadInGrid() >> size_bits; i - teams_before < count; i += teams) visit(i);
+    const int subwarps_before = LaneInWarp() >> size_bits;
+    const int64_t subwarps = ThreadsInGrid() >> size_bits;
+    for (int64_t i = ThreadInGrid() >> size_bits; i - subwarps_before < count; i += subwarps)
+      visit(i);
   }
 
  private:

@@ -1,41 +1,41 @@
 // How a grid whose blocks all run at once divides a list, and adds up what its warps have found.
 //
-// Each warp has a share of consecutive positions, and the shares follow the order of the warps.
+// Each warp has a chunk of consecutive positions, and the chunks follow the order of the warps.
 #pragma once
 
 #include "shared/launch.cuh"
 
 namespace jsparse::cuda {
 
-constexpr int kShareThreads = 1024;
-constexpr int kShareWarps = kShareThreads / kWarp;
+constexpr int kChunkThreads = 1024;
+constexpr int kChunkWarps = kChunkThreads / kWarp;
 
-// The shares of `warps` neighbouring warps, of a list of `count`.
-JSPARSE_DEVICE Range Shares(int64_t count, int first_warp, int warps) {
-  const uint32_t rounds = (static_cast<uint32_t>(count) - 1) / (gridDim.x * kShareThreads) + 1;
+// The chunks of `warps` neighbouring warps, of a list of `count`.
+JSPARSE_DEVICE Range Chunks(int64_t count, int first_warp, int warps) {
+  const uint32_t rounds = (static_cast<uint32_t>(count) - 1) / (gridDim.x * kChunkThreads) + 1;
   const int64_t length = int64_t{rounds} * kWarp;
   return {Min(first_warp * length, count), Min((first_warp + warps) * length, count)};
 }
 
-JSPARSE_DEVICE Range ShareOfBlock(int64_t count) {
-  return Shares(count, blockIdx.x * kShareWarps, kShareWarps);
+JSPARSE_DEVICE Range ChunkOfBlock(int64_t count) {
+  return Chunks(count, blockIdx.x * kChunkWarps, kChunkWarps);
 }
 
-// Calls `use(i, load(i), true)` for each i of the warp's share, 32 neighbours at a time and in
+// Calls `use(i, load(i), true)` for each i of the warp's chunk, 32 neighbours at a time and in
 // order. Lanes past the end join in with `false`, so `use` may vote.
 template <typename Load, typename Use>
-JSPARSE_DEVICE void ForEachInShare(int64_t count, Load&& load, Use&& use) {
-  const Range share = Shares(count, blockIdx.x * kShareWarps + WarpInBlock(), 1);
-  for (int64_t first = share.begin; first < share.end; first += kLoadsInFlight * kWarp) {
+JSPARSE_DEVICE void ForEachInChunk(int64_t count, Load&& load, Use&& use) {
+  const Range chunk = Chunks(count, blockIdx.x * kChunkWarps + WarpInBlock(), 1);
+  for (int64_t first = chunk.begin; first < chunk.end; first += kLoadsInFlight * kWarp) {
     decltype(load(first)) loaded[kLoadsInFlight];
 #pragma unroll
-    for (int turn = 0; turn < kLoadsInFlight; ++turn) {
-      loaded[turn] = load(Min(first + turn * kWarp + LaneInWarp(), share.end - 1));
+    for (int nth = 0; nth < kLoadsInFlight; ++nth) {
+      loaded[nth] = load(Min(first + nth * kWarp + LaneInWarp(), chunk.end - 1));
     }
 #pragma unroll
-    for (int turn = 0; turn < kLoadsInFlight; ++turn) {
-      const int64_t i = first + turn * kWarp + LaneInWarp();
-      if (first + turn * kWarp < share.end) use(i, loaded[turn], i < share.end);
+    for (int nth = 0; nth < kLoadsInFlight; ++nth) {
+      const int64_t i = first + nth * kWarp + LaneInWarp();
+      if (first + nth * kWarp < chunk.end) use(i, loaded[nth], i < chunk.end);
     }
   }
 }
