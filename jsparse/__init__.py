@@ -1,10 +1,11 @@
 """Differentiable sparse operations for JAX."""
 
-from jsparse import io, train
+from jsparse import _released, io, tables, train
+from jsparse._core.implementation import use_implementation
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
 from jsparse.autodiff import grad, value_and_grad
-from jsparse.kernels.shared.backends import show_config, use_implementation
+from jsparse.kernels.shared.backends import show_config
 from jsparse.ops import (
     Candidates,
     Unigrams,
@@ -105,6 +106,8 @@ from jsparse.ops.linalg import (
 )
 from jsparse.ops.tensor import sets
 
+_released.attach_old_names()
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -200,6 +203,7 @@ __all__ = [
     "split",
     "squeeze",
     "stack",
+    "tables",
     "to_dense",
     "to_indicator",
     "train",

@@ -7,7 +7,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 import jsparse
-from jsparse.kernels.shared.backends import requested_implementation
+from jsparse._core.implementation import requested_implementation
 
 
 def _made_by(value):

@@ -14,7 +14,14 @@ import pytest
 import jsparse
 
 LISTING = Path(__file__).with_name("public_api.txt")
-MODULES = ["jsparse", "jsparse.io", "jsparse.sets", "jsparse.train", "jsparse.nnx"]
+MODULES = [
+    "jsparse",
+    "jsparse.io",
+    "jsparse.sets",
+    "jsparse.tables",
+    "jsparse.train",
+    "jsparse.nnx",
+]
 OPERATOR = re.compile(r"__(abs|call|getitem|len|neg|r?(add|matmul|mul|sub|truediv))__")
 # Only jsparse makes these, or they have Flax's constructor.
 WITHOUT_CONSTRUCTOR = {"CholeskyAnalysis", "Linear", "MatmulPlan", "Tables", "Unigrams"}

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.primitive import varying_axes
+from jsparse._core.mesh import varying_axes
 from jsparse._core.slices import RowTerms
 
 

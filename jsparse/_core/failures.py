@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jsparse._core.checks import require_choice
 from jsparse._core.indexing import is_concrete
-from jsparse._core.primitive import vary_alike
+from jsparse._core.mesh import vary_alike
 from jsparse._core.raising import raise_if
 
 OnError = Literal["raise", "nan", "drop"]

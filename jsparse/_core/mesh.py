@@ -1,7 +1,7 @@
 """Arrays on an explicit mesh: reading their shardings, and running a kernel on each device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -93,3 +93,18 @@ def own_rows(ids: Array, axes: MeshAxes, length: int) -> Array:
     if not 0 < length <= np.iinfo(ids.dtype).max:
         return jnp.where(shard == 0, ids, PADDING)
     return jnp.where(ids // length == shard, ids % length, PADDING)
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which `x` differs between devices."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_alike(arrays: Sequence[Any]) -> list[Any]:
+    """In `shard_map` operands must vary alike. The cast transposes to the sum that is needed."""
+    axes = frozenset().union(*map(varying_axes, arrays))
+    missing = [tuple(sorted(axes - varying_axes(x))) for x in arrays]
+    return [
+        lax.pcast(x, names, to="varying") if names else x
+        for x, names in zip(arrays, missing, strict=True)
+    ]

@@ -1,25 +1,25 @@
-"""A JAX primitive over pytrees. This is the kernels' only use of JAX's interpreters."""
+"""A JAX primitive over pytrees. Nothing else registers rules with JAX's interpreters."""
 
 import functools
-import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jsparse._core.mesh import axes_of, explicit_mesh, on_each_device, split_as
-from jsparse.kernels.shared import backends
+from jsparse._core.aliases import PyTree
+from jsparse._core.implementation import requested_implementation, use_implementation
+from jsparse._core.mesh import axes_of, explicit_mesh, on_each_device, split_as, vary_alike
 
 # Takes the platform's name, then the kernel's own operands and parameters.
 Version = Callable[..., Any]
 
 
-class Kernel:
-    """An operation with an XLA version, which defines it, and native versions.
+class TreePrimitive:
+    """An operation that a function in plain JAX defines, but that transformations see as one.
 
     Operands are pytrees of arrays and parameters are hashable. Unless rules are given, it has no
     derivative, `vmap` runs it in a loop, and on a mesh every device runs it on the whole operands.
@@ -29,22 +29,18 @@ class Kernel:
         self,
         name: str,
         *,
-        result_types: Callable[..., Any],
+        result_types: Callable[..., PyTree],
         xla: Version,
-        native: Version | None = None,
-        pallas: Version | None = None,
-        platforms: Sequence[str] = tuple(backends.NATIVE_PLATFORMS),
         calls_host: bool = False,
     ) -> None:
         """`result_types` maps the operands' types and the parameters to `ShapeDtypeStruct`s."""
         self.primitive = Primitive(f"jsparse_{name}")
         self.primitive.multiple_results = True
-        self._result_types, self._xla, self._native = result_types, xla, native
-        self._pallas, self._platforms = pallas, platforms
+        self._result_types, self._xla = result_types, xla
         self._on_mesh: Callable[..., Any] = _on_whole_operands
         self.primitive.def_impl(self._run_eagerly)
         self.primitive.def_abstract_eval(self._abstract_eval)
-        for platform in (None, "tpu", *backends.NATIVE_PLATFORMS):
+        for platform in (None, "cpu", "cuda", "tpu"):
             lower = functools.partial(self._lower, platform or "other")
             # On a TPU each callback needs a channel of its own, so none may be reused.
             mlir.register_lowering(self.primitive, lower, platform, cacheable=not calls_host)
@@ -53,7 +49,7 @@ class Kernel:
     def __call__(self, *operands: Any, **params: Any) -> Any:
         leaves, tree = jax.tree.flatten(operands)
         leaves = vary_alike(leaves)
-        implementation = backends.requested_implementation()
+        implementation = requested_implementation()
         results = self.primitive.bind(*leaves, tree=tree, implementation=implementation, **params)
         types = self._result_types(*jax.tree.unflatten(tree, map(jax.typeof, leaves)), **params)
         return jax.tree.unflatten(jax.tree.structure(types), results)
@@ -74,7 +70,7 @@ class Kernel:
                 for x, dim in zip(leaves, dims, strict=True)
             ]
             batched = tree.unflatten([dim is not None for dim in dims])
-            with backends.use_implementation(params.pop("implementation")):
+            with use_implementation(params.pop("implementation")):
                 results = jax.tree.leaves(rule(axis.size, tree.unflatten(moved), batched, **params))
             return results, [0] * len(results)
 
@@ -110,7 +106,7 @@ class Kernel:
             (leaf,) = (i for i, x in enumerate(leaves) if ad.is_undefined_primal(x))
             operands = tree.unflatten([*leaves[:leaf], leaves[leaf].aval, *leaves[leaf + 1 :]])
             which = leaf + (operands[0] is None)
-            with backends.use_implementation(params.pop("implementation")):
+            with use_implementation(params.pop("implementation")):
                 result = transpose(which, cotangents[0], *operands, **params)
             results[leaf] = split_as(result, *axes_of(leaves[leaf].aval))
             return results
@@ -125,7 +121,7 @@ class Kernel:
             def flat(*leaves: Any) -> list[Array]:
                 return self._spread(equivalent, tree.unflatten(leaves), params)
 
-            with backends.use_implementation(params.pop("implementation")):
+            with use_implementation(params.pop("implementation")):
                 return jax.jvp(flat, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
         ad.primitive_jvps[self.primitive] = jvp
@@ -165,14 +161,10 @@ class Kernel:
             for x in types
         ]
 
-    def _choose(self, platform: str, implementation: str | None, avals: Any) -> Version:
-        if implementation == "pallas" or not self._native:
-            return self._pallas or self._xla
-        is_native = backends.uses_native(platform, implementation) and platform in self._platforms
-        if implementation != "xla" and any(map(_is_partitioned_automatically, avals)):
-            _warn_of_automatic_axes()
-            is_native &= implementation == "native"
-        return self._native if is_native else self._xla
+    def _choose(
+        self, platform: str, implementation: str | None, avals: Sequence[ShapedArray]
+    ) -> Version:
+        return self._xla
 
     def _lower(
         self, platform: str, ctx: Any, *values: Any, tree: Any, implementation: Any, **params: Any
@@ -180,7 +172,7 @@ class Kernel:
         version = functools.partial(self._choose(platform, implementation, ctx.avals_in), platform)
 
         def flat(*leaves: Array) -> list[Array]:
-            with backends.use_implementation(implementation):
+            with use_implementation(implementation):
                 return self._spread(version, tree.unflatten(leaves), params)
 
         # Inside `shard_map`, each device just runs the version on what it has.
@@ -193,37 +185,6 @@ def _on_whole_operands(run: Callable[..., Any], *operands: Any, **params: Any) -
     return on_each_device(functools.partial(run, **params), jax.P(), jax.P(), *operands)
 
 
-def _is_partitioned_automatically(aval: Any) -> bool:
-    mesh = aval.sharding.mesh
-    return math.prod(mesh.shape[name] for name in mesh.auto_axes) > 1
-
-
-@functools.cache
-def _warn_of_automatic_axes() -> None:
-    warnings.warn(
-        "This mesh has automatic axes, so jsparse cannot see how its arrays are sharded. Results "
-        "are right, but XLA cannot split the native kernels, and may gather a table onto every "
-        "device. Make the mesh with axis_types=jax.sharding.AxisType.Explicit for each axis.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _bind_under_jit(primitive: Primitive, params: Any, *leaves: Array) -> Any:
     return primitive.bind(*leaves, **dict(params))
-
-
-def varying_axes(x: Any) -> frozenset[Any]:
-    """The axes of an enclosing `shard_map` along which `x` differs between devices."""
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def vary_alike(arrays: Sequence[Any]) -> list[Any]:
-    """In `shard_map` operands must vary alike. The cast transposes to the sum that is needed."""
-    axes = frozenset().union(*map(varying_axes, arrays))
-    missing = [tuple(sorted(axes - varying_axes(x))) for x in arrays]
-    return [
-        lax.pcast(x, names, to="varying") if names else x
-        for x, names in zip(arrays, missing, strict=True)
-    ]

@@ -1,8 +1,8 @@
 """Raises an error from a compiled function.
 
 An exception is a side effect, which JAX allows in `io_callback` and not in `pure_callback`. But JAX
-cannot put `io_callback` through `checkpoint`, or `vmap` of `cond`. So this is a kernel, which turns
-into the callback only once all transformations are done.
+cannot put `io_callback` through `checkpoint`, or `vmap` of `cond`. So this is a primitive, which
+turns into the callback only once all transformations are done.
 """
 
 from collections.abc import Callable
@@ -15,14 +15,14 @@ from jax import Array, lax
 from jax.experimental import io_callback
 
 from jsparse._core.mesh import whole
-from jsparse._core.primitive import Kernel
+from jsparse._core.primitive import TreePrimitive
 
 Message = Callable[..., str]
 
 
 def raise_if(failed: Array, message: Message, details: list[Array]) -> Array:
     """Raises `ValueError(message(*details))` if the scalar `failed` is true, and returns it."""
-    return _kernel(failed, details, message=message)
+    return _primitive(failed, details, message=message)
 
 
 def _result_type(failed: Any, details: Any, *, message: Message) -> jax.ShapeDtypeStruct:
@@ -52,5 +52,5 @@ def _batch(size: int, operands: Any, batched: Any, *, message: Message) -> Array
     return failed & raise_if(failed.any(), message, details)
 
 
-_kernel = Kernel("raise", result_types=_result_type, xla=_through_host, calls_host=True)
-_kernel.define_batching(_batch)
+_primitive = TreePrimitive("raise", result_types=_result_type, xla=_through_host, calls_host=True)
+_primitive.define_batching(_batch)

@@ -1,6 +1,5 @@
 """The public ops, one module a family. Each checks its arguments, then composes the kernels."""
 
-from jsparse._core.capacity import with_capacity
 from jsparse.ops import operators as _operators  # noqa: F401
 from jsparse.ops.embedding.lookups import (
     embedding_lookup,
@@ -63,6 +62,7 @@ from jsparse.ops.tensor.reductions import (
     reduce_sum_sparse,
     softmax,
 )
+from jsparse.ops.tensor.resizing import with_capacity
 from jsparse.ops.tensor.selection import drop_zeros, fill_empty_rows, mask, retain, setdiff1d
 from jsparse.ops.tensor.shapes import concat, expand_dims, reset_shape, reshape, squeeze, stack
 from jsparse.ops.tensor.slicing import gather, slice, split

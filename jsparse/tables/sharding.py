@@ -1,22 +1,17 @@
-"""What training on several devices needs beyond JAX's own meshes."""
+"""Tables whose rows are split over devices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, NamedSharding, lax
+from jax import Array, NamedSharding
 
-from jsparse._core.checks import as_size, require_choice
+from jsparse._core.checks import as_size
 from jsparse._core.indexing import as_indices, in_range, is_concrete
 from jsparse._core.mesh import spec_of
-from jsparse._core.primitive import vary_alike, varying_axes
-from jsparse._core.slices import IndexedSlices, is_slices
 from jsparse._core.tensor import as_shape
-from jsparse.autodiff.rewrite import gather_terms
-
-Reduction = Literal["sum", "mean"]
 
 # Users' stored tables depend on this.
 _MOST_STRIPE_BITS = 12
@@ -94,44 +89,3 @@ def interleave(ids: Any, num_rows: int) -> Array:
     stripe_length = num_rows >> bits
     rows = stripe * stripe_length + (ids >> bits)
     return jnp.where(in_range(ids, stripe_length << bits), rows, ids)
-
-
-def all_reduce_gradients(grads: Any, axis_name: Any, reduction: Reduction = "mean") -> Any:
-    """Inside `jax.shard_map`, combines the gradients of each device's own loss.
-
-    This is TensorFlow's `CrossShardOptimizer`: pass the result to `opt.apply`. `IndexedSlices` stay
-    sparse, and their capacity grows with the number of devices. Where `shard_map` tracks that a
-    parameter is the same on all devices, `grad` has summed already, and no second sum is taken.
-
-    Args:
-        grads: A pytree of arrays and `IndexedSlices`.
-        axis_name: The mesh axis that the batch is split over, or a tuple of them.
-        reduction: "sum" or "mean".
-
-    Examples:
-        >>> mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))
-        >>> @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
-        ... def gradient(table, ids):
-        ...     grads = jsparse.grad(lambda table: table[ids].sum())(table)
-        ...     return jsparse.train.all_reduce_gradients(grads, "data")
-        >>> ids = jax.device_put(jnp.array([2, 0]), jax.NamedSharding(mesh, jax.P("data")))
-        >>> gradient(jnp.ones(3), ids)
-        IndexedSlices(float32[3], capacity=2, indices=[2, 0])
-    """
-    require_choice(reduction, get_args(Reduction), "reduction")
-    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    is_tracked = bool(varying_axes(lax.axis_index(names)))
-
-    def combined(grad: Any) -> Any:
-        leaves, tree = jax.tree.flatten(grad._terms if is_slices(grad) else grad)
-        leaves = vary_alike(leaves)
-        axes = tuple(name for name in names if not is_tracked or name in varying_axes(leaves[0]))
-        if axes and is_slices(grad):
-            to = "invarying" if is_tracked else "varying"
-            terms = gather_terms(jax.tree.unflatten(tree, leaves), axes, to)
-            grad = IndexedSlices._from_terms(terms, grad.shape)
-        elif axes:
-            grad = lax.psum(grad, axes)
-        return grad / lax.axis_size(names) if reduction == "mean" else grad
-
-    return jax.tree.map(combined, grads, is_leaf=is_slices)

@@ -1,8 +1,7 @@
 """Optimisers that update only the rows that a gradient touches."""
 
-from jsparse.tables.collection import FeatureConfig, TableCollection, TableConfig
-from jsparse.tables.sharding import all_reduce_gradients, init_table, interleave
-from jsparse.tables.stacks import Tables, stack_tables, unstack_tables
+from typing import TYPE_CHECKING
+
 from jsparse.train.accumulation import Accumulator, AccumulatorState
 from jsparse.train.combined import Combined, CombinedState
 from jsparse.train.optimizer import Optimizer, State
@@ -22,7 +21,24 @@ from jsparse.train.rules import (
     rowwise_adagrad,
     sgd,
 )
-from jsparse.train.transforms import apply_updates, clip_by_global_norm, global_norm
+from jsparse.train.transforms import (
+    all_reduce_gradients,
+    apply_updates,
+    clip_by_global_norm,
+    global_norm,
+)
+
+if TYPE_CHECKING:  # `jsparse._released` attaches these.
+    from jsparse.tables import (
+        FeatureConfig,
+        TableCollection,
+        TableConfig,
+        Tables,
+        init_table,
+        interleave,
+        stack_tables,
+        unstack_tables,
+    )
 
 __all__ = [
     "Accumulator",

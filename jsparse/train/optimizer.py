@@ -12,11 +12,11 @@ import numpy as np
 import optax
 from jax import Array
 
+from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import accumulator_dtype, is_concrete
 from jsparse._core.slices import is_slices
 from jsparse.kernels.row_update.kernel import Clock, RowFunction
 from jsparse.kernels.row_update.rounding import seed_for
-from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.train import leaves
 from jsparse.train.row_rule import (
     Bounds,

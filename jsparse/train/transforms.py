@@ -1,17 +1,21 @@
-"""The counterparts of optax's helpers, for pytrees that hold `IndexedSlices`."""
+"""Norms, sums and updates of pytrees that hold `IndexedSlices`."""
 
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 
-from jsparse._core.slices import is_slices
+from jsparse._core.checks import require_choice
+from jsparse._core.mesh import vary_alike, varying_axes
+from jsparse._core.slices import IndexedSlices, is_slices
+from jsparse.autodiff.rewrite import gather_terms
 from jsparse.kernels.row_update.kernel import Clock
 from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train import leaves
+from jsparse.train.accumulation import Reduction
 
 
 @jax.jit
@@ -96,3 +100,44 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
         return jax.tree.map(scaled, updates, is_leaf=is_slices), state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
+
+
+def all_reduce_gradients(grads: Any, axis_name: Any, reduction: Reduction = "mean") -> Any:
+    """Inside `jax.shard_map`, combines the gradients of each device's own loss.
+
+    This is TensorFlow's `CrossShardOptimizer`: pass the result to `opt.apply`. `IndexedSlices` stay
+    sparse, and their capacity grows with the number of devices. Where `shard_map` tracks that a
+    parameter is the same on all devices, `grad` has summed already, and no second sum is taken.
+
+    Args:
+        grads: A pytree of arrays and `IndexedSlices`.
+        axis_name: The mesh axis that the batch is split over, or a tuple of them.
+        reduction: "sum" or "mean".
+
+    Examples:
+        >>> mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))
+        >>> @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+        ... def gradient(table, ids):
+        ...     grads = jsparse.grad(lambda table: table[ids].sum())(table)
+        ...     return jsparse.train.all_reduce_gradients(grads, "data")
+        >>> ids = jax.device_put(jnp.array([2, 0]), jax.NamedSharding(mesh, jax.P("data")))
+        >>> gradient(jnp.ones(3), ids)
+        IndexedSlices(float32[3], capacity=2, indices=[2, 0])
+    """
+    require_choice(reduction, get_args(Reduction), "reduction")
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    is_tracked = bool(varying_axes(lax.axis_index(names)))
+
+    def combined(grad: Any) -> Any:
+        arrays, tree = jax.tree.flatten(grad._terms if is_slices(grad) else grad)
+        arrays = vary_alike(arrays)
+        axes = tuple(name for name in names if not is_tracked or name in varying_axes(arrays[0]))
+        if axes and is_slices(grad):
+            to = "invarying" if is_tracked else "varying"
+            terms = gather_terms(jax.tree.unflatten(tree, arrays), axes, to)
+            grad = IndexedSlices._from_terms(terms, grad.shape)
+        elif axes:
+            grad = lax.psum(grad, axes)
+        return grad / lax.axis_size(names) if reduction == "mean" else grad
+
+    return jax.tree.map(combined, grads, is_leaf=is_slices)

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import jsparse
 from jsparse import SparseTensor, train
-from jsparse._core import primitive
+from jsparse.kernels.shared import kernel
 
 from helpers import assert_close, messy_tensor, random_values
 from lowering import lowered_for_tpu
@@ -153,7 +153,7 @@ def test_lookups_under_vmap(placement):
 def test_automatic_axes_are_right_and_say_so_once(monkeypatch):
     monkeypatch.delenv("JSPARSE_IMPLEMENTATION", raising=False)  # XLA's kernels need no warning.
     opt, mesh = OPTIMIZERS["adagrad"], make_mesh((4,), AxisType.Auto)
-    primitive._warn_of_automatic_axes.cache_clear()
+    kernel._warn_of_automatic_axes.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_close(run_steps(opt, mesh, P("x", None), "x"), on_one_device(opt))

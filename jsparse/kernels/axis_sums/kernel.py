@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range, flatten_coordinates
-from jsparse._core.primitive import Kernel
 from jsparse.kernels.group.kernel import MOST_NATIVE_COLUMNS, native_bounds
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.kernels.products.spmm import THREAD_GAP
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
+from jsparse.kernels.shared.kernel import Kernel
 
 _MOST_CHUNKS = 8
 _SHORTEST_CHUNK = 2**15

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import PADDING, in_range, take_rows
-from jsparse._core.primitive import Kernel
-from jsparse.kernels.group.kernel import require_countable, sort_scratch
+from jsparse.kernels.group.kernel import sort_scratch
 from jsparse.kernels.shared.backends import call_native
+from jsparse.kernels.shared.kernel import Kernel
 
 
 class CompressedRows(NamedTuple):

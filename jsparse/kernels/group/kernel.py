@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import PADDING, all_in_range, read_rows, take_rows, write_rows
-from jsparse._core.primitive import Kernel
 from jsparse.kernels.shared.backends import call_native
+from jsparse.kernels.shared.kernel import Kernel
 
-MOST_SLOTS = 2**31 - 2
 MOST_NATIVE_COLUMNS = 16  # The same limit stands in `sort_key.h`.
 
 
@@ -66,14 +66,6 @@ def is_coalesced(keys: Array, bounds: tuple[int, ...]) -> Array:
         x, y = earlier[:, column], later[:, column]
         ascends = (x < y) | ((x == y) & ascends)
     return (~all_in_range(later, bounds) | (all_in_range(earlier, bounds) & ascends)).all()
-
-
-def require_countable(slots: int) -> None:
-    """The kernels number slots with int32."""
-    if slots > MOST_SLOTS:
-        raise ValueError(
-            f"An op takes fewer than 2**31 - 1 slots, but got {slots}. Split the input."
-        )
 
 
 def sort_scratch(platform: str, slots: int) -> jax.ShapeDtypeStruct:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.primitive import Kernel
+from jsparse._core.capacity import require_countable
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.group.kernel import (
     MOST_NATIVE_COLUMNS,
@@ -16,11 +16,11 @@ from jsparse.kernels.group.kernel import (
     group,
     is_coalesced,
     native_bounds,
-    require_countable,
 )
 from jsparse.kernels.products.kernel import spmm
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
+from jsparse.kernels.shared.kernel import Kernel
 
 
 class Entries(NamedTuple):

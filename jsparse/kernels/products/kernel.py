@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.mesh import MeshAxes, axes_of, split_as
-from jsparse._core.primitive import Kernel
 from jsparse.kernels.compress.kernel import CompressedRows
-from jsparse.kernels.group.kernel import require_countable
 from jsparse.kernels.products.pattern import Pattern, fold_batch
 from jsparse.kernels.products.sddmm import sddmm_natively, sddmm_with_xla
 from jsparse.kernels.products.sharded import sddmm_type, sharded_sddmm, sharded_spmm, spmm_type
 from jsparse.kernels.products.spmm import spmm_natively, spmm_with_xla
+from jsparse.kernels.shared.kernel import Kernel
 
 
 def spmm(

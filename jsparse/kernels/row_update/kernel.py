@@ -10,17 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import PADDING, accumulator_dtype, read_rows, take_rows, write_rows
 from jsparse._core.mesh import axes_of, explicit_mesh, result_type
-from jsparse._core.primitive import Kernel
 from jsparse._core.slices import RowTerms
-from jsparse.kernels.group.kernel import (
-    Groups,
-    group,
-    group_natively,
-    group_with_xla,
-    require_countable,
-)
+from jsparse.kernels.group.kernel import Groups, group, group_natively, group_with_xla
 from jsparse.kernels.products.spmm import plan_long_rows
 from jsparse.kernels.row_update.program import translate
 from jsparse.kernels.row_update.rounding import round_rows
@@ -28,6 +22,7 @@ from jsparse.kernels.row_update.runs import UpdateChunk, update_along_runs
 from jsparse.kernels.row_update.sharded import sharded_update
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
 from jsparse.kernels.shared.chunks import Chunk, chunk_length, fold_chunks
+from jsparse.kernels.shared.kernel import Kernel
 
 # From a row's summed gradient and its row of each array, to the new rows.
 RowFunction = Callable[..., Sequence[Array]]

@@ -1,63 +1,25 @@
 """Loads the compiled kernels, and chooses between them and their XLA versions."""
 
-import contextlib
 import ctypes
 import functools
 import importlib.resources
-import os
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.implementation import requested_implementation
 from jsparse.kernels.shared.plugins import describe_mismatches
-
-Implementation = Literal["xla", "native", "pallas"]
 
 # The platforms that have native kernels, with XLA's names for them.
 NATIVE_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 NATIVE_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
 # Kernels join this set once they have passed the tests on their hardware.
 _ON_BY_DEFAULT = {"cpu"}
-_VARIABLE = "JSPARSE_IMPLEMENTATION"
-
-# Part of the key of every `jit` cache, so that a change of choice traces again.
-_forced = jax.make_user_context(None)
-
-
-def use_implementation(
-    implementation: Implementation | None,
-) -> contextlib.AbstractContextManager[Any]:
-    """A context in which ops use the "xla", the "native" or the "pallas" kernels.
-
-    It overrides the `JSPARSE_IMPLEMENTATION` variable, and an op's own `implementation=`
-    overrides it. None changes nothing. Where "native" cannot run, the op raises and says why.
-    "pallas" is "xla" but for the optimisers' row update, which is a kernel for TPUs that no TPU has
-    run yet. Other devices interpret it, slowly.
-
-    Examples:
-        >>> with jsparse.use_implementation("xla"):  # Portable, so it can be exported.
-        ...     total = jax.jit(lambda x: jsparse.segment_sum(x, [0, 0], 1))
-        ...     exported = jax.export.export(total, platforms=["cpu", "tpu"])(jnp.ones(2))
-    """
-    if implementation is None:
-        return contextlib.nullcontext()
-    return _forced(_validate(implementation, "`implementation`"))
-
-
-def requested_implementation() -> str | None:
-    """The choice that the user forced, if any."""
-    return _forced.value or _validate(os.environ.get(_VARIABLE) or None, _VARIABLE)
-
-
-def _validate(implementation: str | None, name: str) -> str | None:
-    if implementation not in (None, *get_args(Implementation)):
-        raise ValueError(f"{name} is {implementation!r}, but must be 'xla', 'native' or 'pallas'.")
-    return implementation
 
 
 @functools.cache

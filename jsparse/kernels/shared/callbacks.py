@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jsparse._core.primitive import Kernel, Version
+from jsparse._core.primitive import Version
 from jsparse.kernels.shared import backends
+from jsparse.kernels.shared.kernel import Kernel
 
 
 def host_kernel(

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.primitive import Kernel
 from jsparse.kernels.shared.backends import call_native
+from jsparse.kernels.shared.kernel import Kernel
 
 _LEAST_DEPTH = 64  # The same number stands in `skipping.h`.
 _WIDEST_PANEL = 128

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.primitive import Kernel
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.compressed import NATIVE_SCALARS, compressed_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import call_native
+from jsparse.kernels.shared.kernel import Kernel
 from jsparse.kernels.spgemm import xla as spgemm_xla
 
 Shape = tuple[int, int, int]

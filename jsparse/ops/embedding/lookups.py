@@ -17,11 +17,11 @@ from jsparse._core.checks import (
     require_choice,
     require_sparse,
 )
+from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
 from jsparse._core.mesh import axes_of, gathered_for, split_as, split_like
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import gather_rows, sum_by_row
-from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.ops.embedding.pooling import Combiner, pool
 
 _HEIGHT = "the table's number of rows"

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.checks import as_dense, as_ids, as_size
+from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import (
     accumulator_dtype,
     along_rows,
@@ -22,7 +23,6 @@ from jsparse._core.indexing import (
 )
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import gather_rows, sum_by_row
-from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.ops.embedding.pooling import pool
 
 

@@ -6,8 +6,8 @@ import jax
 from jax import Array
 
 from jsparse._core.checks import as_dense, as_ids
+from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.mesh import split_as
-from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.ops.embedding.pooling import pool
 from jsparse.ops.embedding.segments import as_segments
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.implementation import requested_implementation
 from jsparse._core.indexing import PADDING, all_in_range, is_concrete
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky import elimination
 from jsparse.kernels.cholesky.panels import HostPanels, Panels
-from jsparse.kernels.shared.backends import requested_implementation
 from jsparse.ops.linalg.matrices import block_diagonal_shape, require_square
 
 _REMEMBERED_ANALYSES = 4

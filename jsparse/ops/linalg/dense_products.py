@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.checks import as_dense, as_scalar
+from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import accumulator_dtype, as_indices
 from jsparse._core.tensor import SparseTensor, as_shape
-from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.kernels.skipping.kernel import OperandSpec, skipping_matmul
 from jsparse.ops.linalg.matmul import product_shape, sampled_matmul
 

@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.checks import as_dense, require_sparse
+from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import accumulator_dtype, flatten_coordinates
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import sddmm, spmm
 from jsparse.kernels.products.pattern import Pattern
-from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.ops.tensor.ordering import is_known_sorted, pattern_of, transpose
 
 

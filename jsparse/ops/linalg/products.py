@@ -10,16 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.capacity import guard_overflow
+from jsparse._core.capacity import guard_overflow, require_countable
 from jsparse._core.checks import as_size, require_choice, require_sparse
 from jsparse._core.failures import OnError, guard
+from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import accumulator_dtype, is_concrete
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.compress.kernel import CompressedRows
-from jsparse.kernels.group.kernel import require_countable
 from jsparse.kernels.products.compressed import with_rows
 from jsparse.kernels.products.pattern import Pattern
-from jsparse.kernels.shared.backends import Implementation, use_implementation
 from jsparse.kernels.spgemm.kernel import (
     Patterns,
     Shape,

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.capacity import true_positions
+from jsparse._core.capacity import require_countable, true_positions
 from jsparse._core.checks import as_size
 from jsparse._core.indexing import take_rows
 from jsparse._core.tensor import SparseTensor, as_shape
-from jsparse.kernels.group.kernel import require_countable
 from jsparse.ops.tensor.ordering import reorder, sum_in_place
 from jsparse.ops.tensor.slots import all_coordinates, index_dtype
 

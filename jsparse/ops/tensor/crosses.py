@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.capacity import choose_expanded_capacity, guard_overflow, with_capacity
+from jsparse._core.capacity import choose_expanded_capacity, guard_overflow
 from jsparse._core.checks import as_dense, as_size
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
@@ -20,6 +20,7 @@ from jsparse._core.tensor import SparseTensor, holds_strings
 from jsparse._core.wide_integers import multiply_add_divmod, multiply_high
 from jsparse.kernels.fingerprint.strings import fingerprint64
 from jsparse.ops.tensor.ordering import reorder
+from jsparse.ops.tensor.resizing import with_capacity
 from jsparse.ops.tensor.slots import (
     Matches,
     all_coordinates,

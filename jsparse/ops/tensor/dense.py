@@ -9,16 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.capacity import choose_capacity, guard_overflow, true_positions, with_capacity
+from jsparse._core.capacity import (
+    choose_capacity,
+    guard_overflow,
+    require_countable,
+    true_positions,
+)
 from jsparse._core.checks import as_dense, as_scalar, require_sparse
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.strings import as_strings, blank_like, is_text
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.group.kernel import require_countable
 from jsparse.kernels.products.kernel import gather_rows, spmm, sum_by_row
 from jsparse.kernels.products.pattern import Pattern
+from jsparse.ops.tensor.resizing import with_capacity
 
 
 def to_dense(

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.capacity import choose_expanded_capacity, take_slots, trim
+from jsparse._core.capacity import choose_expanded_capacity, take_slots
 from jsparse._core.checks import require_rank, require_sparse
 from jsparse._core.failures import OnError, guard
 from jsparse._core.strings import is_sparse
 from jsparse._core.tensor import SparseTensor
+from jsparse.ops.tensor.resizing import trim
 from jsparse.ops.tensor.slots import Matches, match, project
 
 

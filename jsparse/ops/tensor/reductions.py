@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.capacity import compact, fit
+from jsparse._core.capacity import MOST_SLOTS, compact, fit
 from jsparse._core.checks import as_axes, require_rank, require_real, require_sparse
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, flatten_coordinates, take_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.axis_sums.kernel import axis_sums
-from jsparse.kernels.group.kernel import MOST_SLOTS, group
+from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.ops.embedding.segments import segment_extreme, segment_softmax
 from jsparse.ops.tensor.dense import to_dense

@@ -14,7 +14,6 @@ from jsparse._core.capacity import (
     fit,
     guard_overflow,
     take_slots,
-    trim,
     true_positions,
 )
 from jsparse._core.checks import as_dense, as_scalar, require_sparse
@@ -26,6 +25,7 @@ from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.ops.tensor.ordering import sum_in_place
+from jsparse.ops.tensor.resizing import trim
 from jsparse.ops.tensor.slots import as_slots, join_slots, match, project, relocate
 
 

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.capacity import choose_expanded_capacity, guard_overflow, take_slots, trim
+from jsparse._core.capacity import choose_expanded_capacity, guard_overflow, take_slots
 from jsparse._core.checks import as_axis, as_ids, as_size, require_sparse
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, all_in_range, is_concrete, take_rows
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.ops.tensor.dense import to_dense
+from jsparse.ops.tensor.resizing import trim
 from jsparse.ops.tensor.shapes import expand_dims
 from jsparse.ops.tensor.slots import (
     Matches,

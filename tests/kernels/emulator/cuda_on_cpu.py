@@ -9,8 +9,8 @@ import gc
 import os
 
 import jsparse  # noqa: F401  (It defines the kernels.)
-from jsparse._core.primitive import Kernel
 from jsparse.kernels.shared import backends
+from jsparse.kernels.shared.kernel import Kernel
 
 
 def _as_if_on_cuda(native, platform, *operands, **params):
