@@ -14,7 +14,7 @@ add_library(jsparse_cpu MODULE
   csrc/cholesky/panels.cc
   csrc/cholesky/symbolic.cc
   csrc/compress/compress.cc
-  csrc/fingerprint/hash_strings.cc
+  csrc/fingerprint/strings.cc
   csrc/group/group.cc
   csrc/merge/merge.cc
   csrc/products/sddmm.cc

@@ -7,7 +7,7 @@
 #include "shared/numbers.h"
 
 // The pattern is a lower triangle with its whole diagonal.
-JSPARSE_EXPORT void jsparse_order_by_amd(int64_t order, const int32_t* offsets,
+JSPARSE_EXPORT bool jsparse_order_by_amd(int64_t order, const int32_t* offsets,
                                          const int32_t* columns, int32_t* permutation) {
   using Matrix = Eigen::SparseMatrix<float>;
   const std::vector<float> ones(offsets[order], 1);
@@ -16,10 +16,11 @@ JSPARSE_EXPORT void jsparse_order_by_amd(int64_t order, const int32_t* offsets,
   Eigen::AMDOrdering<int32_t>::PermutationType result;
   Eigen::AMDOrdering<int32_t>()(upper.selfadjointView<Eigen::Upper>(), result);
   std::copy_n(result.indices().data(), order, permutation);
+  return true;
 }
 
 // See `_walk_in_python`. `rows` may be null.
-JSPARSE_EXPORT void jsparse_walk_rows(int64_t order, const int32_t* offsets, const int32_t* columns,
+JSPARSE_EXPORT bool jsparse_walk_rows(int64_t order, const int32_t* offsets, const int32_t* columns,
                                       const int32_t* owners, int32_t* parents, int32_t* cursors,
                                       int32_t* rows) {
   std::vector<int32_t> last_rows(order, -1);
@@ -34,4 +35,5 @@ JSPARSE_EXPORT void jsparse_walk_rows(int64_t order, const int32_t* offsets, con
       }
     }
   }
+  return true;
 }

@@ -82,15 +82,15 @@ Bytes Item(const char* bytes, const int64_t* offsets, size_t i) {
 // all the records to `lists`, which is as large as `records`, and writes where they end and the
 // number of values in each record. Returns false for any other layout or kind of list.
 JSPARSE_EXPORT bool jsparse_gather_example_lists(const char* records, const int64_t* record_offsets,
-                                                 size_t num_records, const char* names,
-                                                 const int64_t* name_offsets, const Kind* kinds,
-                                                 size_t num_names, char* lists, int64_t* list_ends,
+                                                 int64_t num_records, const char* names,
+                                                 const int64_t* name_offsets, int64_t num_names,
+                                                 const Kind* kinds, char* lists, int64_t* list_ends,
                                                  int64_t* lengths) {
   std::unordered_map<Bytes, size_t> row_of(4 * num_names);
-  for (size_t row = 0; row < num_names; ++row) row_of.emplace(Item(names, name_offsets, row), row);
+  for (int64_t row = 0; row < num_names; ++row) row_of.emplace(Item(names, name_offsets, row), row);
 
   std::vector<Bytes> features(num_names * num_records);
-  for (size_t record = 0; record < num_records; ++record) {
+  for (int64_t record = 0; record < num_records; ++record) {
     const auto keep = [&](Bytes key, Bytes feature) {  // Of a key that repeats, the last counts.
       if (const auto found = row_of.find(key); found != row_of.end()) {
         features[found->second * num_records + record] = feature;
@@ -100,8 +100,8 @@ JSPARSE_EXPORT bool jsparse_gather_example_lists(const char* records, const int6
   }
 
   char* end = lists;
-  for (size_t row = 0; row < num_names; ++row) {
-    for (size_t cell = row * num_records; cell < (row + 1) * num_records; ++cell) {
+  for (int64_t row = 0; row < num_names; ++row) {
+    for (int64_t cell = row * num_records; cell < (row + 1) * num_records; ++cell) {
       Bytes feature = features[cell];
       const auto list = feature.empty() ? feature : TakeField(feature, kinds[row]);
       const auto count = list && feature.empty() ? CountValues(*list, kinds[row]) : std::nullopt;

@@ -28,3 +28,5 @@ AxisName: TypeAlias = Hashable
 # Nested containers of arrays, which Python's types cannot describe.
 PyTree: TypeAlias = Any
 SameTree = TypeVar("SameTree")
+# pyarrow is optional, and declares no types.
+ArrowArray: TypeAlias = Any

@@ -5,7 +5,6 @@ record. `_decode_gathered` spares the Python calls for each record: a native loo
 of each feature side by side, and protobuf reads them as one list.
 """
 
-import ctypes
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jsparse.io.messages import messages
-from jsparse.kernels.shared.backends import host_library
+from jsparse.kernels.shared.host_loops import HostLoop
 
 # From a record's number in the batch to how a message should name it.
 Place = Callable[[int], str]
@@ -30,13 +29,9 @@ _KINDS = {
     "float32": _Kind(2, "FloatList", np.uint32),
     "int64": _Kind(3, "Int64List", np.int64),
 }
-_Gather = ctypes.CFUNCTYPE(
-    ctypes.c_bool,
-    *[ctypes.c_void_p] * 2,
-    ctypes.c_size_t,
-    *[ctypes.c_void_p] * 3,
-    ctypes.c_size_t,
-    *[ctypes.c_void_p] * 3,
+_STRINGS = (np.uint8, np.int64, int)  # Joined, their offsets, and their number.
+_gather_lists = HostLoop(
+    "gather_example_lists", *_STRINGS, *_STRINGS, np.int32, np.uint8, np.int64, np.int64
 )
 
 
@@ -83,17 +78,11 @@ def _decode_each(records: list[bytes], kinds: Mapping[str, str], place: Place) -
 
 def _decode_gathered(records: list[bytes], kinds: Mapping[str, str]) -> dict[str, Column] | None:
     """None without the native kernels, and for a batch that is unusual or damaged."""
-    if (library := host_library()) is None:
-        return None
-    (data, offsets), (names, name_offsets) = _joined(records), _joined([x.encode() for x in kinds])
+    joined, names = _joined(records), _joined([x.encode() for x in kinds])
     numbers = np.array([_KINDS[kind].field_number for kind in kinds.values()], np.int32)
-    lists, bounds = np.empty(len(data), np.uint8), np.zeros(len(kinds) + 1, np.int64)
+    lists, bounds = np.empty_like(joined[0]), np.zeros(len(kinds) + 1, np.int64)
     lengths = np.empty((len(kinds), len(records)), np.int64)
-    if not _Gather(("jsparse_gather_example_lists", library))(
-        *(data, offsets.ctypes.data, len(records)),
-        *(names, name_offsets.ctypes.data, numbers.ctypes.data, len(kinds)),
-        *(lists.ctypes.data, bounds[1:].ctypes.data, lengths.ctypes.data),
-    ):
+    if not _gather_lists(*joined, *names, numbers, lists, bounds[1:], lengths):
         return None
     columns = {}
     for row, (name, kind) in enumerate(kinds.items()):
@@ -108,6 +97,6 @@ def _decode_gathered(records: list[bytes], kinds: Mapping[str, str]) -> dict[str
     return columns
 
 
-def _joined(strings: list[bytes]) -> tuple[bytes, np.ndarray]:
+def _joined(strings: list[bytes]) -> tuple[np.ndarray, np.ndarray, int]:
     lengths = np.fromiter(itertools.chain([0], map(len, strings)), np.int64, len(strings) + 1)
-    return b"".join(strings), lengths.cumsum()
+    return np.frombuffer(b"".join(strings), np.uint8), lengths.cumsum(), len(strings)

@@ -14,7 +14,7 @@ from jsparse._core.indexing import PADDING
 from jsparse._core.strings import as_bytes
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.host import host_tensor, positions_in_runs, require_concrete
-from jsparse.kernels.fingerprint.strings import fingerprint64, fingerprint_arrow
+from jsparse.kernels.fingerprint.strings import fingerprint64
 
 
 def hash_bucket(input: Any, num_buckets: int) -> Any:
@@ -41,7 +41,7 @@ def hash_bucket(input: Any, num_buckets: int) -> Any:
             with contextlib.suppress(TypeError):  # Not all are strings.
                 return _remainders(fingerprint64(items), num_buckets, dtype)
         strings = as_arrow_bytes(items, "input")
-        ids = _remainders(fingerprint_arrow(strings), num_buckets, dtype)
+        ids = _remainders(fingerprint64(strings), num_buckets, dtype)
         if strings.null_count:
             ids[np.asarray(strings.is_null())] = PADDING
         return ids

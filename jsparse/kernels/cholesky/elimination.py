@@ -1,15 +1,17 @@
 """The host's work on a symmetric pattern: a fill-reducing order, and the factor's structure."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
 
 from jsparse.kernels.cholesky.panels import Panels
-from jsparse.kernels.shared import backends
+from jsparse.kernels.shared.host_loops import HostLoop
 
 # A `scipy.sparse.csr_array` of a lower triangle with its whole diagonal.
 Triangle = Any
+
+_order_by_amd = HostLoop("order_by_amd", int, *[np.int32] * 3)
+_walk_rows = HostLoop("walk_rows", int, *[np.int32] * 6)
 
 _WIDEST_PANEL = 64
 # What these cost, in multiplications. They decide when zeros are worth storing.
@@ -36,7 +38,7 @@ def fill_reducing_order(triangle: Triangle) -> np.ndarray:
     """By Eigen's approximate minimum degree; without the native kernels, by SuperLU's exact one."""
     order = triangle.shape[0]
     permutation = np.arange(order, dtype=np.int32)
-    if order == 0 or _call_native("order_by_amd", triangle, permutation):
+    if order == 0 or _order_by_amd(*_compressed(triangle), permutation):
         return permutation
     import scipy.sparse.linalg
 
@@ -123,7 +125,7 @@ def _walk(
     Returns the panels' elimination tree, as parents.
     """
     parents = np.full(len(cursors), -1, np.int32)
-    if not _call_native("walk_rows", triangle, owners, parents, cursors, rows):
+    if not _walk_rows(*_compressed(triangle), owners, parents, cursors, rows):
         _walk_in_python(triangle, owners.data, parents.data, cursors.data, rows)
     return parents
 
@@ -146,12 +148,8 @@ def _walk_in_python(triangle: Triangle, owners: Any, parents: Any, cursors: Any,
                 node = parents[node]
 
 
-def _call_native(name: str, triangle: Triangle, *arrays: np.ndarray | None) -> bool:
-    """Calls a function of `symbolic.cc` on int32 arrays. Returns false if it is not to be used."""
-    library = backends.host_library()
-    if library is None:
-        return False
-    pattern = (np.ascontiguousarray(x, np.int32) for x in (triangle.indptr, triangle.indices))
-    pointers = [None if x is None else x.ctypes for x in (*pattern, *arrays)]
-    getattr(library, f"jsparse_{name}")(ctypes.c_int64(triangle.shape[0]), *pointers)
-    return True
+def _compressed(triangle: Triangle) -> tuple[int, np.ndarray, np.ndarray]:
+    offsets, columns = (
+        np.ascontiguousarray(x, np.int32) for x in (triangle.indptr, triangle.indices)
+    )
+    return triangle.shape[0], offsets, columns

@@ -1,64 +1,47 @@
 """FarmHash fingerprints of strings, which are what TensorFlow hashes strings by.
 
-The hash is pyfarmhash's. A Python call costs ten times as much as hashing a short string, so
-where the native kernels are built, their loops call the package's C++ function directly.
+pyfarmhash defines them. The native loops give the same numbers without a Python call for each.
 """
 
 import contextlib
-import ctypes
-import functools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from jsparse._core.aliases import ArrayLike, ArrowArray
 from jsparse._core.extras import require
-from jsparse.kernels.shared.backends import host_library
+from jsparse.kernels.shared.host_loops import HostLoop
 
-# `uint64_t util::Fingerprint64(const char*, size_t)` of farmhash.h.
-_FINGERPRINT64 = "_ZN4util13Fingerprint64EPKcm"
-# Keeps the interpreter's lock, and raises the exception that a loop leaves set.
-_Loop = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_void_p)
+_of_packed = HostLoop("fingerprint_packed", np.uint8, np.int64, int, np.uint64)
+_of_text = HostLoop("fingerprint_text", str, object, int, np.uint64)
+_of_bytes = HostLoop("fingerprint_bytes", str, object, int, np.uint64)
 
 
-def fingerprint64(strings: Any) -> np.ndarray:
-    """Each string's `Fingerprint64`, as uint64 in the same shape. Text counts as UTF-8."""
-    strings = np.asarray(strings, object)
-    flat = np.ascontiguousarray(strings.ravel())
-    if flat.size and isinstance(flat[0], bytes):
-        loop, read = _native_loop("bytes"), ctypes.pythonapi.PyBytes_AsStringAndSize
+def fingerprint64(strings: ArrayLike | ArrowArray) -> np.ndarray:
+    """Each string's `Fingerprint64`, as uint64 in the same shape. Text counts as UTF-8.
+
+    An Arrow array must be of type `large_binary`, and its nulls give any number.
+    """
+    if hasattr(strings, "buffers"):
+        return _of_arrow(strings)
+    objects = np.asarray(strings, object, order="C")
+    hashes = np.empty(objects.shape, np.uint64)
+    if objects.size and isinstance(objects.flat[0], bytes):
+        loop, reader = _of_bytes, "PyBytes_AsStringAndSize"
     else:
-        loop, read = _native_loop("text"), ctypes.pythonapi.PyUnicode_AsUTF8AndSize
-    if loop:
-        with contextlib.suppress(TypeError):  # Text and bytes are mixed.
-            return loop(read, flat.ctypes.data, flat.size).reshape(strings.shape)
-    hashes = map(require("farmhash").fingerprint64, flat.tolist())
-    return np.fromiter(hashes, np.uint64, flat.size).reshape(strings.shape)
+        loop, reader = _of_text, "PyUnicode_AsUTF8AndSize"
+    with contextlib.suppress(TypeError):  # Text and bytes are mixed.
+        if loop(reader, objects, objects.size, hashes):
+            return hashes
+    each = map(require("farmhash").fingerprint64, objects.ravel().tolist())
+    return np.fromiter(each, np.uint64, objects.size).reshape(objects.shape)
 
 
-def fingerprint_arrow(strings: Any) -> np.ndarray:
-    """`fingerprint64` of an Arrow array of type `large_binary`. A null gives any number."""
-    loop = _native_loop("packed")
-    if not loop or len(strings) == 0:
-        return fingerprint64(strings.fill_null(b"").to_numpy(zero_copy_only=False))
-    _, offsets, data = strings.buffers()
-    return loop(data.address, offsets.address + 8 * strings.offset, len(strings))
-
-
-def _native_loop(kind: str) -> Callable[[Any, int, int], np.ndarray] | None:
-    library, name = host_library(), f"jsparse_hash_{kind}"
-    hash_function = _exported_hash(require("farmhash").__file__)
-    if not hash_function or not library or not hasattr(library, name):
-        return None
-
-    def run(source: Any, items: int, count: int) -> np.ndarray:
-        hashes = np.empty(count, np.uint64)
-        _Loop((name, library))(hash_function, source, items, count, hashes.ctypes.data)
+def _of_arrow(strings: ArrowArray) -> np.ndarray:
+    count, (_, offsets, data) = len(strings), strings.buffers()
+    hashes = np.empty(count, np.uint64)
+    if count == 0:
         return hashes
-
-    return run
-
-
-@functools.cache
-def _exported_hash(extension: str) -> Any:
-    return getattr(ctypes.CDLL(extension), _FINGERPRINT64, None)
+    bounds = np.frombuffer(offsets, np.int64, count + 1, 8 * strings.offset)
+    if _of_packed(np.frombuffer(data, np.uint8), bounds, count, hashes):
+        return hashes
+    return fingerprint64(strings.fill_null(b"").to_numpy(zero_copy_only=False))
