@@ -85,10 +85,11 @@ ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer starts, Buffer sources, Buffer
                      Buffer weights, Buffer values, Output partials, int64_t piece_length,
                      Buffer sorted_ids, Buffer count, Buffer scalars, Buffer step, Buffer seed,
                      ffi::RemainingArgs, ffi::RemainingRets arrays,
-                     ffi::Span<const uint8_t> program, ffi::Span<const uint8_t> results,
-                     int64_t num_registers, bool stochastic_rounding) {
-  const RuleOperands rule{scalars, step,    seed,          arrays,
-                          program, results, num_registers, stochastic_rounding};
+                     ffi::Span<const uint8_t> program, ffi::Span<const uint8_t> storages,
+                     ffi::Span<const uint8_t> results, int64_t num_registers,
+                     bool stochastic_rounding) {
+  const RuleOperands rule{
+      scalars, step, seed, arrays, program, storages, results, num_registers, stochastic_rounding};
   if (!rule.IsWithinLimits()) return ffi::Error::InvalidArgument("jsparse: the rule is too long");
   const RowSumOperands operands{starts, sources, slots, weights, values, *partials, piece_length};
   return operands.Dispatch([&](auto sums) {

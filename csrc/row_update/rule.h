@@ -96,6 +96,7 @@ JSPARSE_INLINE void DispatchOp(Op op, Run&& run) {
 #undef JSPARSE_CASE
 }
 
+// What an array holds, as `kernels/row_update/native.py` declares it.
 enum class Storage : uint8_t {
   kAccumulator,
   kBFloat16,

@@ -110,7 +110,7 @@ ffi::Error DispatchRowDots(Buffer a, Buffer b, Buffer rows, Buffer cols, Buffer 
 struct RuleOperands {
   Buffer scalars, step, seed;
   ffi::RemainingRets arrays;
-  ffi::Span<const uint8_t> program, results;
+  ffi::Span<const uint8_t> program, storages, results;
   int64_t num_registers;
   bool stochastic_rounding;
 
@@ -128,9 +128,7 @@ struct RuleOperands {
     rule.num_arrays = arrays.size();
     for (int i = 0; i < rule.num_arrays; ++i) {
       const Buffer array = **arrays.get<Buffer>(i);
-      const Storage storage = array.element_type() == ffi::BF16  ? Storage::kBFloat16
-                              : array.element_type() == ffi::S32 ? Storage::kLastStep
-                                                                 : Storage::kAccumulator;
+      const Storage storage{storages[i]};
       rule.arrays[i] = {array.untyped_data(), storage, Width(array) != rule.width, results[i]};
     }
     std::copy(program.begin(), program.end(), reinterpret_cast<uint8_t*>(rule.program));
@@ -210,6 +208,7 @@ auto BindRowUpdate(Binding&& context) {
       .RemainingArgs()
       .RemainingRets()
       .template Attr<ffi::Span<const uint8_t>>("program")
+      .template Attr<ffi::Span<const uint8_t>>("storages")
       .template Attr<ffi::Span<const uint8_t>>("results")
       .template Attr<int64_t>("num_registers")
       .template Attr<bool>("stochastic_rounding");

@@ -1,40 +1,39 @@
-"""Keeps a donated table from being copied.
+"""Dependencies that change no value, for XLA's sake.
 
-XLA copies a table unless all reads of it are ordered before the update, which they are not when
-the loss is linear in the rows or a lookup only feeds `aux`. The update needs the gradient's ids,
-so making those depend on every output orders the reads. `lax.optimization_barrier` does not do
-this on jax 0.10.
+XLA copies a donated array unless every read of it is ordered before the write in place. A read that
+the write does not need, such as a lookup that only feeds a metric, has no such order. So something
+that the write does need is made to wait for it. `lax.optimization_barrier` cannot do this on jax
+0.10, which drops the barrier first.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import PyTree, SameTree
 from jsparse._core.mesh import varying_axes
-from jsparse._core.slices import RowTerms
 
 
-def after_all_reads(terms: dict[int, RowTerms], outputs: Any) -> dict[int, RowTerms]:
-    """The same terms, with ids that depend on the arrays in `terms` and `outputs`."""
-    arrays: list[Array] = [x for x in jax.tree.leaves(outputs) if isinstance(x, jax.core.Tracer)]
-    arrays += [x for part in terms.values() for x in (part.values, part.weights) if x is not None]
-    kinds = (jnp.floating, jnp.integer, np.bool_)
-    totals = [
-        jnp.sum(x, dtype=np.float32)
-        for x in arrays
-        if any(jnp.issubdtype(x.dtype, k) for k in kinds)
-    ]
+def never(x: Array) -> Array:
+    """False for each element, NaN too, though XLA takes it to depend on them."""
+    return (x < 0) & (x > 0)
+
+
+def after(reads: PyTree, values: SameTree) -> SameTree:
+    """The same arrays, which XLA cannot compute before it has computed all of `reads`."""
+    totals = [jnp.sum(x, dtype=np.float32) for x in jax.tree.leaves(reads) if _is_pending(x)]
 
     @functools.cache
-    def unknown(axes: frozenset[Any]) -> Array:
-        return jnp.isnan(sum(x for x in totals if varying_axes(x) <= axes))
+    def gate(axes: frozenset[str]) -> Array:
+        # In `shard_map`, a value that all devices share must not come to differ between them.
+        return never(jnp.asarray(sum(x for x in totals if varying_axes(x) <= axes), np.float32))
 
-    def ordered(ids: Array) -> Array:
-        # The ids are never below -1, but XLA cannot know that.
-        return jnp.where(unknown(varying_axes(ids)) & (ids < -1), -1, ids)
+    return jax.tree.map(lambda x: jnp.where(gate(varying_axes(x)), jnp.zeros_like(x), x), values)
 
-    return {key: part._replace(ids=ordered(part.ids)) for key, part in terms.items()}
+
+def _is_pending(x: object) -> bool:
+    kinds = (jnp.floating, jnp.integer, np.bool_)
+    return isinstance(x, jax.core.Tracer) and any(jnp.issubdtype(x.dtype, k) for k in kinds)

@@ -127,6 +127,11 @@ def accumulator_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if is_narrow else dtype)
 
 
+def summable_as(x: Array, dtype: np.dtype) -> Array:
+    """Casts only if it must: a bfloat16 table can give float32 sums without a copy."""
+    return x if accumulator_dtype(x.dtype) == accumulator_dtype(dtype) else x.astype(dtype)
+
+
 def float_dtype(dtype: Any) -> np.dtype:
     """The dtype of a quotient of values of `dtype`."""
     if jnp.issubdtype(dtype, jnp.inexact):

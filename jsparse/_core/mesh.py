@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, NamedSharding, P, lax
 
+from jsparse._core.aliases import PyTree
 from jsparse._core.indexing import PADDING
 
 # The mesh axes over which one dimension of an array is split.
@@ -58,9 +59,9 @@ def split_like(x: Array, model: Array) -> Array:
     return split_as(x, () if not mesh or len(x) % count_shards(mesh, axes) else axes)
 
 
-def gathered_for(table: Array, slots: Array) -> Array:
+def gathered_for(table: PyTree, slots: Array) -> Array:
     """`slots`, no longer split over the axes that split the table."""
-    taken = sum(axes_of(table), ())
+    taken = {name for x in jax.tree.leaves(table) for axes in axes_of(x) for name in axes}
     return split_as(slots, tuple(name for name in axes_of(slots)[0] if name not in taken))
 
 

@@ -6,17 +6,26 @@ returned as `IndexedSlices` when its form is ().
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
+from jsparse._core.jaxprs import (
+    AnyJaxpr,
+    Equation,
+    Jaxpr,
+    Variable,
+    count_scan_operands,
+    is_literal,
+    is_literal_zero,
+    opened,
+    rewritable_jaxprs,
+    scatter_height,
+    type_of,
+)
 from jsparse.kernels.products.kernel import spmm_kernel
 
 SPMM = spmm_kernel.primitive.name
-# Primitives that run a jaxpr once, with the parameter that holds it.
-CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr"}
 SUMS_OVER_DEVICES = ("psum", "psum_invariant")
 _SUMS = ("add_any", "add")
 _IDENTITIES = ("pvary", "copy", "sharding_constraint", "reshard")
@@ -26,42 +35,13 @@ RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum")
 Form = tuple[int, ...] | None
 
 
-def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and its constants. Open and closed jaxprs are two classes only in older JAX."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
-
-
-def scan_layout(equation: Any) -> tuple[int, int]:
-    """The numbers of constants and carries, from ranks, since the parameters differ by version."""
-    body, _ = opened(equation.params["jaxpr"])
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    carries = unstacked(equation.outvars, body.outvars)
-    return unstacked(equation.invars, body.invars) - carries, carries
-
-
-def scatter_height(equation: Any) -> int | None:
-    """The number of rows that each index writes, or None unless they are whole rows."""
-    numbers = equation.params["dimension_numbers"]
-    shape, updates = equation.invars[0].aval.shape, equation.invars[2].aval.shape
-    if numbers.operand_batching_dims or 0 not in numbers.scatter_dims_to_operand_dims:
-        return None
-    sizes = (updates[axis] for axis in numbers.update_window_dims)
-    window = [
-        1 if axis in numbers.inserted_window_dims else next(sizes) for axis in range(len(shape))
-    ]
-    return window[0] if tuple(window[1:]) == shape[1:] else None
-
-
 class Analyses:
     """The analysis of each jaxpr that has been met."""
 
     def __init__(self) -> None:
         self._known: dict[int, Analysis] = {}
 
-    def of(self, jaxpr: Any) -> "Analysis":
+    def of(self, jaxpr: AnyJaxpr) -> "Analysis":
         jaxpr, _ = opened(jaxpr)
         if id(jaxpr) not in self._known:
             self._known[id(jaxpr)] = Analysis(jaxpr, self)
@@ -71,16 +51,16 @@ class Analyses:
 class Analysis:
     """For one jaxpr, each row-sparse variable's form, and its `addends`: what it is a sum of."""
 
-    def __init__(self, jaxpr: Any, analyses: Analyses) -> None:
+    def __init__(self, jaxpr: Jaxpr, analyses: Analyses) -> None:
         self.jaxpr, self._analyses = jaxpr, analyses
-        self.addends: dict[Any, Sequence[Any]] = {}
-        self._forms: dict[Any, tuple[int, ...]] = {x: (i,) for i, x in enumerate(jaxpr.invars)}
-        self._zeros: set[Any] = set()
+        self.addends: dict[Variable, Sequence[Variable]] = {}
+        self._forms: dict[Variable, tuple[int, ...]] = {x: (i,) for i, x in enumerate(jaxpr.invars)}
+        self._zeros: set[Variable] = set()
         for equation in jaxpr.eqns:
             if equation.primitive.name in _KEEP_ZEROS and self.is_zero(equation.invars[0]):
                 self._zeros.add(equation.outvars[0])
             for position, result in enumerate(equation.outvars):
-                aval = result.aval
+                aval = type_of(result)
                 if not getattr(aval, "shape", ()) or not jnp.issubdtype(aval.dtype, jnp.floating):
                     continue
                 addends = [] if result in self._zeros else self._addends(equation, position)
@@ -89,22 +69,22 @@ class Analysis:
                     self._forms[result] = tuple(i for x in addends for i in self._forms[x])
         self.out_forms = [self.form(x) for x in jaxpr.outvars]
 
-    def form(self, variable: Any) -> Form:
-        return None if isinstance(variable, Literal) else self._forms.get(variable)
+    def form(self, variable: Variable) -> Form:
+        return None if is_literal(variable) else self._forms.get(variable)
 
-    def is_zero(self, variable: Any) -> bool:
-        if isinstance(variable, Literal):
-            return not np.any(variable.val)
-        return variable in self._zeros
+    def is_zero(self, variable: Variable) -> bool:
+        return is_literal_zero(variable) if is_literal(variable) else variable in self._zeros
 
-    def _addends(self, equation: Any, position: int) -> Sequence[Any] | None:
+    def _addends(self, equation: Equation, position: int) -> Sequence[Variable] | None:
         name, operands = equation.primitive.name, equation.invars
-        result = equation.outvars[position].aval
-        if name in _SUMS and all(x.aval.shape == result.shape for x in operands):
+        result = type_of(equation.outvars[position])
+        if name in _SUMS and all(type_of(x).shape == result.shape for x in operands):
             return operands
         if name in _IDENTITIES:
             return [operands[position]]
-        if name == "convert_element_type" and jnp.issubdtype(operands[0].aval.dtype, jnp.floating):
+        if name == "convert_element_type" and jnp.issubdtype(
+            type_of(operands[0]).dtype, jnp.floating
+        ):
             return operands
         if name == "scatter-add" and scatter_height(equation) is not None:
             return operands[:1]
@@ -115,65 +95,58 @@ class Analysis:
             return [operand] if self.form(operand) == () else None
         return self._addends_of_nested(equation, position)
 
-    def _places_rows(self, equation: Any) -> bool:
+    def _places_rows(self, equation: Equation) -> bool:
         name, operands = equation.primitive.name, equation.invars
         if name == "dynamic_update_slice":
-            row_shapes = {x.aval.shape[1:] for x in operands[:2]}
+            row_shapes = {type_of(x).shape[1:] for x in operands[:2]}
             return self.is_zero(operands[0]) and len(row_shapes) == 1
         if name == "pad":
             (low, high, _), *others = equation.params["padding_config"]
             return self.is_zero(operands[1]) and low >= 0 and high >= 0 and not np.any(others)
         return name == SPMM
 
-    def _transformed_operand(self, equation: Any, position: int) -> Any:
+    def _transformed_operand(self, equation: Equation, position: int) -> Variable | None:
         """The operand whose rows this equation scales, reshapes or sums over devices."""
         name, operands, params = equation.primitive.name, equation.invars, equation.params
-        if name == "neg" or (name in ("mul", "div") and operands[1].aval.ndim == 0):
+        if name == "neg" or (name in ("mul", "div") and type_of(operands[1]).ndim == 0):
             return operands[0]
-        if name == "mul" and operands[0].aval.ndim == 0:
+        if name == "mul" and type_of(operands[0]).ndim == 0:
             return operands[1]
         if name in RESHAPES and not (name == "reshape" and params["dimensions"]):
-            before, after = operands[0].aval, equation.outvars[0].aval
+            before, after = type_of(operands[0]), type_of(equation.outvars[0])
             keeps_rows = before.shape[:1] == after.shape[:1] and before.size == after.size
             return operands[0] if keeps_rows else None
         if name in SUMS_OVER_DEVICES and not params.get("axis_index_groups"):
             return operands[position] if all(isinstance(x, str) for x in params["axes"]) else None
         return None
 
-    def _addends_of_nested(self, equation: Any, position: int) -> Sequence[Any] | None:
+    def _addends_of_nested(self, equation: Equation, position: int) -> Sequence[Variable] | None:
         name, operands, params = equation.primitive.name, equation.invars, equation.params
-        forms = [self._analyses.of(jaxpr).out_forms[position] for jaxpr in nested_jaxprs(equation)]
+        forms = [
+            self._analyses.of(jaxpr).out_forms[position] for jaxpr in rewritable_jaxprs(equation)
+        ]
         if not forms or forms[0] is None or any(form != forms[0] for form in forms):
             return None
         if name == "shard_map":
             return [] if forms[0] == () and not any(params["out_specs"][position]) else None
         if name == "scan":  # A carry that is only ever added to.
-            constants, carries = scan_layout(equation)
+            constants, carries = count_scan_operands(equation)
             is_total = position < carries and forms[0] == (constants + position,)
             return [operands[constants + position]] if is_total else None
         return [operands[i + (name == "cond")] for i in forms[0]]
 
-    def culprit(self, variable: Any) -> Any:
+    def culprit(self, variable: Variable) -> Equation | None:
         """The equation that makes a dense variable dense, or None if there is no single one."""
         equation = next((e for e in self.jaxpr.eqns if any(x is variable for x in e.outvars)), None)
         if equation is None:
             return None
-        position = equation.outvars.index(variable)
-        for inner in map(self._analyses.of, nested_jaxprs(equation)):
+        position = [x is variable for x in equation.outvars].index(True)
+        for inner in map(self._analyses.of, rewritable_jaxprs(equation)):
             if inner.out_forms[position] is None:
                 return inner.culprit(inner.jaxpr.outvars[position]) or equation
         suspects = self._addends(equation, position)
         if suspects is None:
-            suspects = [self._transformed_operand(equation, position)]
-        dense = [x for x in suspects if x is not None and self.form(x) is None]
-        return (dense and self.culprit(dense[0])) or equation
-
-
-def nested_jaxprs(equation: Any) -> Sequence[Any]:
-    """The jaxprs inside an equation that the rewrite can look into."""
-    name, params = equation.primitive.name, equation.params
-    if name == "cond" and params.get("branches_platforms") is None:
-        return params["branches"]
-    if name == "scan":
-        return [params["jaxpr"]]
-    return [params[CALLS[name]]] if name in CALLS else []
+            operand = self._transformed_operand(equation, position)
+            suspects = [] if operand is None else [operand]
+        dense = [x for x in suspects if self.form(x) is None]
+        return (self.culprit(dense[0]) if dense else None) or equation

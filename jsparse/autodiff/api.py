@@ -8,15 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import source_info_util
-from jax.interpreters import partial_eval
+from jax import Array
 
-from jsparse._core.dependencies import after_all_reads
+from jsparse._core.aliases import PyTree
+from jsparse._core.dependencies import after
 from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.jaxprs import AnyJaxpr, describe, without_dead_code
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
 from jsparse._core.tensor import SparseTensor
 from jsparse.autodiff.analysis import Analyses, Analysis
-from jsparse.autodiff.rewrite import evaluate
+from jsparse.autodiff.rewrite import evaluate_with_parts
 
 
 def value_and_grad(
@@ -93,7 +94,8 @@ def value_and_grad(
         for i, is_required in enumerate(_flags(require_sparse, params)):
             if is_required and i not in sparse and not _is_tensor(leaves[i]):
                 raise ValueError(_explain_density(analysis, i, names[i]))
-        gradients = _without_dead_code(
+        # Outside `jit`, this is what keeps the dense gradients from being computed.
+        gradients = without_dead_code(
             lambda: _sparse_backward(backward, sparse, analyses, (value, aux))
         )
         return (value, aux) if has_aux else value, with_arrays(gradients)
@@ -189,8 +191,7 @@ def _explain_density(analysis: Analysis, position: int, name: str) -> str:
     equation = analysis.culprit(analysis.jaxpr.outvars[position])
     cause = "it is used whole"
     if equation is not None:
-        place = source_info_util.summarize(equation.source_info)
-        cause = f"its backward pass has the operation `{equation.primitive.name}`, from {place}"
+        cause = f"its backward pass has the operation {describe(equation)}"
     return (
         f"The gradient of {name} is required to be sparse, but is dense: {cause}. Only read "
         "whole rows of a table; regularise through the optimiser, or on the looked-up rows."
@@ -198,27 +199,23 @@ def _explain_density(analysis: Analysis, position: int, name: str) -> str:
 
 
 def _sparse_backward(
-    backward: Any, sparse: list[int], analyses: Analyses, others: Any
-) -> list[Any]:
-    gradients, parts = evaluate(backward, sparse, analyses)
+    backward: AnyJaxpr, sparse: list[int], analyses: Analyses, others: PyTree
+) -> list[Array | IndexedSlices]:
+    gradients, parts = evaluate_with_parts(backward, sparse, analyses)
     terms = {i: _merged(own, gradients[i]) for i, own in zip(sparse, parts, strict=True)}
     dense = [x for i, x in enumerate(gradients) if i not in terms]
-    for i, ordered in after_all_reads(terms, (dense, others)).items():
-        gradients[i] = IndexedSlices._from_terms(ordered, gradients[i].shape)
-    return gradients
+    # An update in place needs the ids, so it then waits for every read of its table.
+    reads = (dense, others, [(part.values, part.weights) for part in terms.values()])
+    ids = after(reads, {i: part.ids for i, part in terms.items()})
+    return [
+        IndexedSlices._from_terms(terms[i]._replace(ids=ids[i]), x.shape) if i in terms else x
+        for i, x in enumerate(gradients)
+    ]
 
 
-def _merged(parts: list[RowTerms], dense: Any) -> RowTerms:
+def _merged(parts: list[RowTerms], dense: Array) -> RowTerms:
     if not parts:
         return RowTerms(jnp.zeros(0, np.int32), jnp.zeros((0, *dense.shape[1:]), dense.dtype))
     ids, values, sources, weights = concatenate_terms(parts)
     weights = None if weights is None else weights.astype(accumulator_dtype(dense.dtype))
     return RowTerms(ids, values.astype(dense.dtype), sources, weights)
-
-
-def _without_dead_code(function: Callable[[], Any]) -> Any:
-    """Outside `jit`, this is what keeps the dense gradients from being computed."""
-    closed, shape = jax.make_jaxpr(function, return_shape=True)()
-    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))
-    constants = [x for x, used in zip(closed.consts, is_used, strict=True) if used]
-    return jax.tree.unflatten(jax.tree.structure(shape), jax.core.eval_jaxpr(jaxpr, constants))

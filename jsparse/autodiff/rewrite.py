@@ -5,37 +5,40 @@ The dense values are still traced. Those that nothing else needs are dead code a
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
 
 from jsparse._core.indexing import PADDING, as_indices, in_range
-from jsparse._core.mesh import whole
-from jsparse._core.slices import RowTerms
-from jsparse.autodiff.analysis import (
-    CALLS,
-    RESHAPES,
-    SPMM,
-    SUMS_OVER_DEVICES,
-    Analyses,
-    nested_jaxprs,
+from jsparse._core.jaxprs import (
+    AnyJaxpr,
+    Equation,
+    Variable,
+    bind,
+    call_instead,
+    count_scan_operands,
+    evaluate,
     opened,
-    scan_layout,
+    rewritable_jaxprs,
     scatter_height,
+    type_of,
 )
+from jsparse._core.mesh import MeshAxes, whole
+from jsparse._core.slices import RowTerms
+from jsparse.autodiff.analysis import RESHAPES, SPMM, SUMS_OVER_DEVICES, Analyses
 from jsparse.kernels.products.kernel import spmm
 from jsparse.kernels.products.pattern import Pattern, fold_batch
 
 Parts = list[RowTerms]
-Evaluated = tuple[list[Any], list[Parts]]
+Evaluated = tuple[list[Array], list[Parts]]
 
 
-def evaluate(closed: Any, wanted: Sequence[int], analyses: Analyses, *inputs: Any) -> Evaluated:
+def evaluate_with_parts(
+    closed: AnyJaxpr, wanted: Sequence[int], analyses: Analyses, *inputs: Array
+) -> Evaluated:
     """A jaxpr's outputs, and the parts of each `wanted` one, less what the inputs add to it."""
     jaxpr, constants = opened(closed)
     analysis = analyses.of(jaxpr)
@@ -43,34 +46,28 @@ def evaluate(closed: Any, wanted: Sequence[int], analyses: Analyses, *inputs: An
     for equation in reversed(jaxpr.eqns):
         for result in needed.intersection(equation.outvars):
             needed.update(analysis.addends[result])
+    parts: dict[Variable, Parts] = {x: [] for x in jaxpr.invars}
 
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-    parts: dict[Any, Parts] = {x: [] for x in jaxpr.invars}
-
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, Literal) else values[variable]
-
-    for equation in jaxpr.eqns:
-        operands, primitive = [read(x) for x in equation.invars], equation.primitive
+    def run(equation: Equation, operands: list[Array]) -> list[Array]:
         positions = [i for i, x in enumerate(equation.outvars) if x in needed]
         with equation.ctx.manager:
-            if positions and nested_jaxprs(equation):
+            if positions and rewritable_jaxprs(equation):
                 results, new_parts = _evaluate_nested(equation, positions, analyses, operands)
             else:
-                results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-                results = results if primitive.multiple_results else [results]
+                results = bind(equation, operands)
                 new_parts = [_placed_rows(equation, operands) for _ in positions]
             for position, new in zip(positions, new_parts, strict=True):
                 result = equation.outvars[position]
                 inherited = [part for x in analysis.addends[result] for part in parts[x]]
                 parts[result] = [_transformed(equation, operands, p) for p in inherited] + new
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(x) for x in jaxpr.outvars], [parts[jaxpr.outvars[i]] for i in wanted]
+        return results
+
+    return evaluate(jaxpr, constants, inputs, run), [parts[jaxpr.outvars[i]] for i in wanted]
 
 
-def _placed_rows(equation: Any, operands: list[Any]) -> Parts:
+def _placed_rows(equation: Equation, operands: list[Array]) -> Parts:
     """The rows that an equation adds of its own. On a mesh, every device gets all of them."""
-    name, num_rows = equation.primitive.name, equation.outvars[0].aval.shape[0]
+    name, num_rows = equation.primitive.name, type_of(equation.outvars[0]).shape[0]
     if name == "scatter-add":
         return [_scattered_rows(equation, whole(operands[1]), whole(operands[2]))]
     if name == "dynamic_update_slice":
@@ -90,9 +87,9 @@ def _placed_rows(equation: Any, operands: list[Any]) -> Parts:
     return []
 
 
-def _scattered_rows(equation: Any, index: Any, updates: Any) -> RowTerms:
+def _scattered_rows(equation: Equation, index: Array, updates: Array) -> RowTerms:
     numbers, height = equation.params["dimension_numbers"], scatter_height(equation) or 0
-    num_rows, *row_shape = equation.outvars[0].aval.shape
+    num_rows, *row_shape = type_of(equation.outvars[0]).shape
     count = math.prod(index.shape[:-1])
     index = as_indices(index, "index").reshape(count, index.shape[-1])
     column = numbers.scatter_dims_to_operand_dims.index(0)
@@ -106,7 +103,7 @@ def _scattered_rows(equation: Any, index: Any, updates: Any) -> RowTerms:
     return RowTerms(ids.reshape(ids.size), rows.reshape(count * height, *row_shape))
 
 
-def _product_rows(weights: Any, x: Any, pattern: Any, num_rows: int) -> RowTerms:
+def _product_rows(weights: Array | None, x: Array, pattern: Pattern, num_rows: int) -> RowTerms:
     weights, pattern = whole((weights, Pattern(pattern.rows, pattern.cols)))
     ids, sources = pattern.spelled_out()
     is_entry = in_range(ids, num_rows) & in_range(sources, len(x))
@@ -118,7 +115,7 @@ def _product_rows(weights: Any, x: Any, pattern: Any, num_rows: int) -> RowTerms
     return RowTerms(ids, whole(x), pattern.cols, weights)
 
 
-def _transformed(equation: Any, operands: list[Any], part: RowTerms) -> RowTerms:
+def _transformed(equation: Equation, operands: list[Array], part: RowTerms) -> RowTerms:
     """What an equation makes of the rows of its operand."""
     name, values = equation.primitive.name, part.values
     if name in ("mul", "div"):
@@ -128,20 +125,20 @@ def _transformed(equation: Any, operands: list[Any], part: RowTerms) -> RowTerms
         return part._replace(values=-values)
     if name in RESHAPES:
         return part._replace(
-            values=values.reshape(len(values), *equation.outvars[0].aval.shape[1:])
+            values=values.reshape(len(values), *type_of(equation.outvars[0]).shape[1:])
         )
     if name == "reshard":  # It may switch between automatic and explicit axes.
-        replicated = equation.outvars[0].aval.sharding.update(spec=jax.P())
-        is_same_mesh = replicated.mesh == equation.invars[0].aval.sharding.mesh
+        replicated = type_of(equation.outvars[0]).sharding.update(spec=jax.P())
+        is_same_mesh = replicated.mesh == type_of(equation.invars[0]).sharding.mesh
         return part if is_same_mesh else jax.reshard(part, replicated)
     if name in SUMS_OVER_DEVICES:
-        to = "invarying" if name == "psum_invariant" else "varying"
-        return gather_terms(part, equation.params["axes"], to)
+        return gather_terms(part, equation.params["axes"], is_invariant=name == "psum_invariant")
     return part
 
 
-def gather_terms(part: RowTerms, axes: Any, to: Any) -> RowTerms:
+def gather_terms(part: RowTerms, axes: MeshAxes, is_invariant: bool) -> RowTerms:
     """The sum over devices, which is all of their terms end to end."""
+    to = "invarying" if is_invariant else "varying"
     return _merge_leading_axis(jax.tree.map(lambda x: lax.all_gather(x, axes, to=to), part))
 
 
@@ -153,10 +150,13 @@ def _merge_leading_axis(part: RowTerms) -> RowTerms:
 
 
 def _evaluate_nested(
-    equation: Any, wanted: list[int], analyses: Analyses, operands: list[Any]
+    equation: Equation, wanted: list[int], analyses: Analyses, operands: list[Array]
 ) -> Evaluated:
     name, params = equation.primitive.name, equation.params
-    runs = [functools.partial(evaluate, x, wanted, analyses) for x in nested_jaxprs(equation)]
+    runs = [
+        functools.partial(evaluate_with_parts, x, wanted, analyses)
+        for x in rewritable_jaxprs(equation)
+    ]
     if name == "scan":
         return _evaluate_scan(equation, runs[0], operands)
     if name == "cond":
@@ -171,18 +171,18 @@ def _evaluate_nested(
             check_vma=params["check_vma"],
         )(*operands)
     if name == "remat2":  # Inlining it would lose the barrier that prevents reuse.
-        closed, shape = jax.make_jaxpr(jax.jit(runs[0]), return_shape=True)(*operands)
-        results = equation.primitive.bind(*operands, **{**params, CALLS[name]: closed.jaxpr})
-        return jax.tree.unflatten(jax.tree.structure(shape), results)
+        return call_instead(equation, runs[0], *operands)
     return runs[0](*operands)
 
 
-def _evaluate_scan(equation: Any, run: Any, operands: list[Any]) -> Evaluated:
+def _evaluate_scan(
+    equation: Equation, run: Callable[..., Evaluated], operands: list[Array]
+) -> Evaluated:
     """The parts that each step adds to the carry leave the loop as stacked outputs."""
-    num_constants, num_carries = scan_layout(equation)
+    num_constants, num_carries = count_scan_operands(equation)
     constants, rest = operands[:num_constants], operands[num_constants:]
 
-    def step(carry: list[Array], inputs: list[Array]) -> Any:
+    def step(carry: list[Array], inputs: list[Array]) -> tuple[list[Array], Evaluated]:
         results, parts = run(*constants, *carry, *inputs)
         return results[:num_carries], (results[num_carries:], parts)
 
@@ -191,7 +191,7 @@ def _evaluate_scan(equation: Any, run: Any, operands: list[Any]) -> Evaluated:
     return carry + outputs, [[_merge_leading_axis(part) for part in parts] for parts in stacked]
 
 
-def _evaluate_cond(runs: list[Any], operands: list[Any]) -> Evaluated:
+def _evaluate_cond(runs: Sequence[Callable[..., Evaluated]], operands: list[Array]) -> Evaluated:
     """Each branch returns its own parts, and padding in place of the other branches'."""
     index, *inputs = operands
     runs = [jax.jit(run) for run in runs]
@@ -201,7 +201,7 @@ def _evaluate_cond(runs: list[Any], operands: list[Any]) -> Evaluated:
         zeros: RowTerms = jax.tree.map(jnp.zeros_like, part)
         return zeros._replace(ids=zeros.ids + PADDING)
 
-    def branch(taken: int, *inputs: Any) -> Evaluated:
+    def branch(taken: int, *inputs: Array) -> Evaluated:
         results, own = runs[taken](*inputs)
         by_branch = [
             own if number == taken else [[padding(part) for part in parts] for parts in outputs]

@@ -17,6 +17,7 @@ from jsparse._core.mesh import MeshAxes, count_shards
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.embedding.lookups import checked_bags
 from jsparse.ops.embedding.pooling import Combiner
+from jsparse.ops.embedding.table import as_table
 from jsparse.tables.features import Feature, look_up
 from jsparse.tables.sharding import init_table
 from jsparse.tables.stacks import Stack, Tables, filled
@@ -175,7 +176,8 @@ class TableCollection:
         features = {x: self._feature(x, ids[x], weights.get(x)) for x in self._features if x in ids}
         results: dict[str, Array] = {}
         for stack, combiner, names in self._calls(features):
-            rows = look_up(stack, tables.stacks[stack.key], [features[x] for x in names], combiner)
+            table = as_table(tables.stacks[stack.key], "tables")
+            rows = look_up(stack, table, [features[x] for x in names], combiner)
             results.update(zip(names, rows, strict=True))
         return {name: results[name] for name in features}
 

@@ -13,8 +13,8 @@ from jax import Array
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates
 from jsparse._core.mesh import split_like, whole
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.products.kernel import gather_rows
 from jsparse.ops.embedding.pooling import pool
+from jsparse.ops.embedding.table import Table
 from jsparse.tables.stacks import Stack
 
 
@@ -48,26 +48,26 @@ class Feature:
 
 
 @jax.jit(static_argnames=("stack", "combiner"))
-def look_up(stack: Stack, array: Array, features: Sequence[Feature], combiner: str) -> list[Array]:
+def look_up(stack: Stack, table: Table, features: Sequence[Feature], combiner: str) -> list[Array]:
     """The results of features with one batch size.
 
     They are the columns of one `[batch, columns * width]` array, so that XLA drops the splitting
     when the model concatenates them again.
     """
-    batch, width = features[0].shape[0], array.shape[1]
+    batch, width = features[0].shape[0], table.shape[1]
     counts = [math.prod(x.shape[1:]) for x in features]
     firsts, columns = np.cumsum([0, *counts]).tolist(), sum(counts)
     is_weighted = any(x.weights is not None for x in features)
-    dtype = accumulator_dtype(array.dtype) if is_weighted else None
+    dtype = accumulator_dtype(table.dtype) if is_weighted else None
     placed = list(zip(whole(list(features)), firsts, strict=False))
     parts = [_sparse_slots(stack, x, first, columns, dtype) for x, first in placed if x.is_sparse]
     if dense := [(x, first) for x, first in placed if not x.is_sparse]:
         parts.append(_dense_slots(stack, dense, columns, dtype))
     rows, bags, weights = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
     if all(x.is_plain for x in features):
-        joined = gather_rows(array, rows, fusible=False)
+        joined = table.read_rows(rows, fusible=False)
     else:
-        joined = pool(array, rows, bags, weights, batch * columns, combiner)
+        joined = pool(table, rows, bags, weights, batch * columns, combiner)
     joined = whole(joined).reshape(batch, columns * width)
     pieces = jax.lax.split(joined, [count * width for count in counts], axis=1)
     return [

@@ -1,48 +1,70 @@
-"""An optimiser's work on one parameter. `arrays` is the parameter, then its slots."""
+"""An optimiser's work on one parameter."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jsparse._core.dependencies import after_all_reads
+from jsparse._core.aliases import DTypeLike, PyTree, Scalar
+from jsparse._core.dependencies import after, never
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.mesh import explicit_mesh
 from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
 from jsparse.kernels.products.kernel import gather_rows
-from jsparse.kernels.row_update.kernel import Clock, RowFunction, update_all_rows, update_rows
+from jsparse.kernels.row_update.kernel import update_rows
+from jsparse.kernels.row_update.rule import Clock, Role, RowUpdate, update_all_rows
+from jsparse.ops.embedding.table import ArrayTable, Table, as_table
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train.row_rule import only_adds
 
+Gradient = Array | IndexedSlices
+SameGradient = TypeVar("SameGradient", Array, IndexedSlices)
 
-def is_trained(leaf: Any) -> bool:
+
+def is_trained(leaf: object) -> bool:
     """Integers, such as the coordinates of a `SparseTensor`, and random keys are not."""
     return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)
 
 
-def widened(grad: Any) -> Any:
+def weights_of(param: PyTree) -> PyTree:
+    """The leaf of a `Table`, or of its gradient, that is trained. Any other leaf as it is."""
+    if not isinstance(param, Table):
+        return param
+    found = [
+        x for x in jax.tree.leaves(param, is_slices) if is_trained(x) and x.shape == param.shape
+    ]
+    if len(found) != 1:
+        raise TypeError(
+            f"A {type(param).__name__} cannot be trained, because it does not keep its rows as one "
+            "array of floats. Train an array, and convert that afterwards."
+        )
+    return found[0]
+
+
+def widened(grad: SameGradient) -> SameGradient:
     """A sparse or dense gradient, in the dtype in which it is summed."""
-    if is_slices(grad):
-        return grad._map_values(widened)
-    return jnp.asarray(grad, accumulator_dtype(jnp.result_type(grad)))
+    return grad._map_values(_widened) if isinstance(grad, IndexedSlices) else _widened(grad)
 
 
-def densified(grad: Any) -> Array:
-    return to_dense(widened(grad)) if is_slices(grad) else grad
+def _widened(x: Array) -> Array:
+    return jnp.asarray(x, accumulator_dtype(jnp.result_type(x)))
 
 
-def filled(param: Array, value: Any, dtype: Any, per_row: bool) -> Array:
+def densified(grad: Gradient) -> Array:
+    return to_dense(widened(grad)) if isinstance(grad, IndexedSlices) else grad
+
+
+def filled(param: Array, value: Scalar, dtype: DTypeLike, per_row: bool) -> Array:
     """A constant that is sharded like `param`, or like its rows."""
     # Under `jit` on an automatic mesh, only a dependence on `param` passes its sharding on.
-    never = param.real < -np.inf
-    never = never.any(range(1, never.ndim)) if per_row else never
-    return jnp.where(never, jnp.zeros((), dtype), jnp.asarray(value, dtype))
+    false = never(param.real)
+    false = false.any(range(1, false.ndim)) if per_row else false
+    return jnp.where(false, jnp.zeros((), dtype), jnp.asarray(value, dtype))
 
 
-def check_gradient(grad: Any, param: Any, name: str, param_name: str) -> None:
+def check_gradient(grad: object, param: Table | Gradient, name: str, param_name: str) -> None:
     if not isinstance(grad, Array | IndexedSlices) or grad.shape != param.shape:
         raise ValueError(
             f"`{name}` is a {type(grad).__name__} of shape {getattr(grad, 'shape', '?')}, "
@@ -60,72 +82,65 @@ def check_gradient(grad: Any, param: Any, name: str, param_name: str) -> None:
         )
 
 
-def apply(function: RowFunction, arrays: list[Array], grad: Any, clock: Clock) -> list[Array]:
-    """The new arrays."""
-    if grad is None:
-        return arrays
-    if is_slices(grad):
-        return update_rows(function, arrays, grad._terms, clock)
-    if grad.ndim == 0:
-        return [x[0] for x in apply(function, [x[None] for x in arrays], grad[None], clock)]
-    return update_all_rows(function, arrays, grad, clock)
+def apply(
+    update: RowUpdate, param: Table | Array, state: list[Array], grad: Gradient
+) -> tuple[Table | Array, list[Array]]:
+    """The new parameter and state."""
+    return as_table(param, "params", min_rank=0).update_rows(update, grad, state)
 
 
-def update(function: RowFunction, arrays: list[Array], grad: Any, clock: Clock) -> list[Any]:
-    """The change of the parameter, then the new slots."""
-    param, *slots = arrays
-    if grad is None:
-        return [_no_change(param), *slots]
-    is_needed = _reads_weights(function, arrays, clock)
+def find_change(
+    update: RowUpdate, param: Table | Array, state: list[Array], grad: Gradient
+) -> tuple[Gradient, list[Array]]:
+    """The change of the parameter, and the new state."""
+    weights = weights_of(param)
+    is_needed = _reads_weights(update, weights, state)
 
-    def change_rows(weights: Array, own: list[Array], gradient: Array, ids: Any) -> list[Array]:
-        weights = widened(weights) if clock.seed is None else weights
-        rows = [weights if is_needed else jnp.zeros_like(weights), *own]
-        if ids is None:
-            new, *own = apply(function, rows, gradient, clock)
-        else:
-            new, *own = update_all_rows(function, rows, gradient, clock, ids)
-        return [widened(new) - widened(rows[0]), *own]
+    def start_from(rows: Array) -> Array:
+        rows = _widened(rows) if update.clock.seed is None else rows
+        return rows if is_needed else jnp.zeros_like(rows)
 
-    if not is_slices(grad):
-        return change_rows(param, slots, grad, None)
+    if not isinstance(grad, IndexedSlices):
+        old = start_from(weights)
+        new, state = ArrayTable(old).update_rows(update, grad, state)
+        return _widened(new) - _widened(old), state
     summed = coalesce(widened(grad))
-    ids = summed.indices
-    weights, *own = (gather_rows(x, ids) for x in arrays)
-    change, *own = change_rows(weights, own, summed.values, ids)
-    terms = after_all_reads({0: RowTerms(ids, change)}, own)[0]
-    slots = [_set_rows(x, terms.ids, rows, clock) for x, rows in zip(slots, own, strict=True)]
-    return [IndexedSlices._from_terms(terms, param.shape), *slots]
+    old = start_from(as_table(param, "params").read_rows(summed.indices))
+    own = [gather_rows(x, summed.indices) for x in state]
+    new, *own = update_all_rows(update, [old, *own], summed.values, summed.indices)
+    change = _widened(new) - _widened(old)
+    ids = after((own, change), summed.indices)
+    written = zip(state, update.roles[1:], own, strict=True)
+    state = [_set_rows(x, role, ids, rows, update.clock) for x, role, rows in written]
+    return IndexedSlices._from_terms(RowTerms(ids, change), weights.shape), state
 
 
-def update_without_weights(
-    function: RowFunction, arrays: list[Array], grad: Any, clock: Clock
-) -> list[Any]:
-    """Like `update`, where `arrays[0]` only has the parameter's shape."""
-    if grad is not None and _reads_weights(function, arrays, clock):
+def find_change_without_weights(
+    update: RowUpdate, param: Table | Array, state: list[Array], grad: Gradient
+) -> tuple[Gradient, list[Array]]:
+    """Like `find_change`, where `param` only has the parameter's shape."""
+    if _reads_weights(update, weights_of(param), state):
         raise ValueError(
             "`params` is None, but this optimiser's changes depend on the weights. "
             "Call update(grads, state, params)."
         )
-    return update(function, arrays, grad, clock)
+    return find_change(update, param, state, grad)
 
 
-def _reads_weights(function: RowFunction, arrays: list[Array], clock: Clock) -> bool:
-    dtype = accumulator_dtype(arrays[0].dtype)
-    rows = [jax.ShapeDtypeStruct(x.shape[1:], dtype) for x in (arrays[0], *arrays)]
-    return clock.seed is not None or not only_adds(function, *rows)
-
-
-def _no_change(param: Array) -> Any:
-    if param.ndim == 0 or not is_trained(param):
-        return jnp.zeros_like(param)
+def no_change(param: Table | Array) -> Gradient:
+    if not param.shape or not is_trained(param):
+        return jnp.zeros_like(weights_of(param))
     return IndexedSlices(jnp.zeros((0, *param.shape[1:]), param.dtype), [], param.shape)
 
 
-def _set_rows(slot: Array, ids: Array, rows: Array, clock: Clock) -> Array:
-    if slot.dtype == np.int32:
-        sharding = jax.typeof(slot).sharding if explicit_mesh(slot) else None
-        return slot.at[ids].set(
-            rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding
-        )
-    return update_rows(lambda new, old: [new], [slot], RowTerms(ids, rows), clock)[0]
+def _reads_weights(update: RowUpdate, weights: Array, state: list[Array]) -> bool:
+    types = update.row_types([weights, *state])
+    return update.clock.seed is not None or not only_adds(update.function, *types)
+
+
+def _set_rows(array: Array, role: Role, ids: Array, rows: Array, clock: Clock) -> Array:
+    if role is Role.REAL:
+        replace = RowUpdate(lambda new, old: [new], (role,), clock)
+        return update_rows(replace, [array], RowTerms(ids, rows))[0]
+    sharding = jax.typeof(array).sharding if explicit_mesh(array) else None
+    return array.at[ids].set(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding)

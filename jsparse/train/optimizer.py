@@ -12,11 +12,13 @@ import numpy as np
 import optax
 from jax import Array
 
+from jsparse._core.aliases import PyTree, SameTree
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import accumulator_dtype, is_concrete
 from jsparse._core.slices import is_slices
-from jsparse.kernels.row_update.kernel import Clock, RowFunction
 from jsparse.kernels.row_update.rounding import seed_for
+from jsparse.kernels.row_update.rule import Clock, Role, RowFunction, RowUpdate
+from jsparse.ops.embedding.table import Table, is_table
 from jsparse.train import leaves
 from jsparse.train.row_rule import (
     Bounds,
@@ -153,40 +155,50 @@ class Optimizer:
     def _compiled_update(self) -> Callable[..., tuple[Any, State]]:
         return jax.jit(self._update)
 
-    def _init(self, params: Any) -> State:
-        tree: Any
-        arrays, tree = jax.tree.flatten(params)
-        own = [self._fresh_state(x) for x in arrays]
-        slots = {name: tree.unflatten([x.get(name) for x in own]) for name in self._state_names}
+    def _init(self, params: PyTree) -> State:
+        tables, tree = jax.tree.flatten(params, is_table)
+        own = [self._fresh_state(x) for x in tables]
+        slots = {name: jax.tree.unflatten(tree, [x.get(name) for x in own]) for name in self._roles}
         return State(jnp.zeros((), np.int32), slots)
 
     @property
-    def _state_names(self) -> list[str]:
-        return [*self.slots, _LAST_STEP] if self.catch_up_decay else [*self.slots]
+    def _roles(self) -> dict[str, Role]:
+        """What each array of the state means."""
+        roles = {name: slot._role for name, slot in self.slots.items()}
+        return roles | {_LAST_STEP: Role.LAST_STEP} if self.catch_up_decay else roles
 
-    def _fresh_state(self, param: Array) -> dict[str, Array]:
+    def _fresh_state(self, param: Table | Array) -> dict[str, Array]:
         if not leaves.is_trained(param):
             return {}
-        dtype = accumulator_dtype(param.dtype)
-        slots = {
-            k: leaves.filled(param, x.initial, dtype, x.per_row) for k, x in self.slots.items()
+        weights, real = leaves.weights_of(param), accumulator_dtype(param.dtype)
+        state = {
+            name: leaves.filled(weights, x.initial, real if x.dtype is None else x.dtype, x.per_row)
+            for name, x in self.slots.items()
         }
         if self.catch_up_decay:
-            slots[_LAST_STEP] = leaves.filled(param, 0, np.int32, per_row=True)
-        return slots
+            state[_LAST_STEP] = leaves.filled(weights, 0, np.int32, per_row=True)
+        return state
 
-    def _apply(self, grads: Any, state: State, params: Any) -> tuple[Any, State]:
-        return self._step(leaves.apply, grads, state, params)
+    def _apply(self, grads: PyTree, state: State, params: SameTree) -> tuple[SameTree, State]:
+        return self._step(leaves.apply, lambda param: param, grads, state, params)
 
-    def _update(self, grads: Any, state: State, params: Any) -> tuple[Any, State]:
+    def _update(self, grads: PyTree, state: State, params: PyTree) -> tuple[PyTree, State]:
         if params is not None:
-            return self._step(leaves.update, grads, state, params)
+            return self._step(leaves.find_change, leaves.no_change, grads, state, params)
         stand_ins = jax.tree.map(lambda g: jnp.zeros(g.shape, g.dtype), grads, is_leaf=is_slices)
-        return self._step(leaves.update_without_weights, grads, state, stand_ins)
+        on_leaf = leaves.find_change_without_weights
+        return self._step(on_leaf, leaves.no_change, grads, state, stand_ins)
 
-    def _step(self, on_leaf: Any, grads: Any, state: State, params: Any) -> tuple[Any, State]:
-        """Maps `on_leaf(function, [param, *slots], grad, clock)`, which returns such a list."""
-        names = self._state_names
+    def _step(
+        self,
+        on_leaf: Callable[..., tuple[PyTree, list[Array]]],
+        on_idle_leaf: Callable[[Table | Array], PyTree],
+        grads: PyTree,
+        state: State,
+        params: PyTree,
+    ) -> tuple[PyTree, State]:
+        """Maps `on_leaf(update, param, its state, its gradient)`: a leaf and its new state."""
+        names = list(self._roles)
         if not isinstance(state, State) or state.slots.keys() != set(names):
             found = f"has slots {list(state.slots)}" if isinstance(state, State) else "is no State"
             raise ValueError(
@@ -196,28 +208,29 @@ class Optimizer:
         rate = self.learning_rate
         rate = rate(state.count) if callable(rate) else rate
         count = jnp.asarray(optax.safe_increment(state.count), np.int32)
-        tree: Any
-        paths_and_params, tree = jax.tree.flatten_with_path(params)
+        paths_and_params, tree = jax.tree.flatten_with_path(params, is_table)
         others = map(tree.flatten_up_to, (grads, *map(state.slots.get, names)))
-        results = []
+        results: list[list[PyTree]] = []
         for (path, param), grad, *own in zip(paths_and_params, *others, strict=True):
             if grad is None or not leaves.is_trained(param):
-                results.append(on_leaf(None, [param, *own], None, None))
+                results.append([on_idle_leaf(param), *own])
                 continue
+            grad = leaves.weights_of(grad)
             self._check_leaf(jax.tree_util.keystr(path), param, grad, own)
             function = self._row_function(rate, count, accumulator_dtype(param.dtype))
             is_random = self.stochastic_rounding and param.dtype.itemsize < 4
             clock = Clock(count, seed_for(count, len(results)) if is_random else None)
-            grad = grad if self.lazy else leaves.densified(grad)
-            results.append(on_leaf(function, [param, *own], grad, clock))
+            update = RowUpdate(function, (Role.REAL, *self._roles.values()), clock)
+            new, own = on_leaf(update, param, own, grad if self.lazy else leaves.densified(grad))
+            results.append([new, *own])
         first, *slots = (tree.unflatten([x[i] for x in results]) for i in range(1 + len(names)))
         return first, State(count, dict(zip(names, slots, strict=True)))
 
-    def _check_leaf(self, path: str, param: Array, grad: Any, own: list[Any]) -> None:
+    def _check_leaf(self, path: str, param: Table | Array, grad: object, own: list[Array]) -> None:
         leaves.check_gradient(grad, param, f"grads{path}", f"params{path}")
         expected = jax.eval_shape(self._fresh_state, param)
-        for name, slot in zip(self._state_names, own, strict=True):
-            if (found := _describe(slot)) != (wanted := _describe(expected[name])):
+        for name, array in zip(self._roles, own, strict=True):
+            if (found := _describe(array)) != (wanted := _describe(expected[name])):
                 raise ValueError(
                     f"`state.slots[{name!r}]{path}` is {found}, but `params{path}` needs "
                     f"{wanted}. Make the state with `init`, from these parameters."

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jsparse.kernels.row_update.kernel import RowFunction
+from jsparse._core.aliases import DTypeLike, Scalar, Shaped
+from jsparse._core.jaxprs import only_adds_to
+from jsparse.kernels.row_update.rule import Role, RowFunction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,16 +23,31 @@ class Slot:
         per_row: Whether it holds one number for each row instead.
         decays: Whether weight decay shrinks it too. Set this if the rule derives the weights from
             the slot, as FTRL does, since decay would otherwise be undone at once.
+        dtype: An integer dtype, for a counter. The rule then sees and returns such integers, and
+            runs on the XLA kernels. By default the state is real: float32, or float64 for a table
+            of those.
 
     Examples:
         >>> jsparse.train.rowwise_adagrad(0.1).slots
-        {'accumulator': Slot(initial=0.0, per_row=True, decays=False)}
+        {'accumulator': Slot(initial=0.0, per_row=True, decays=False, dtype=None)}
     """
 
-    initial: Any = 0.0
+    initial: Scalar = 0.0
     _: dataclasses.KW_ONLY
     per_row: bool = False
     decays: bool = False
+    dtype: DTypeLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None and (self.decays or not jnp.issubdtype(self.dtype, jnp.integer)):
+            raise ValueError(
+                f"`dtype` is {np.dtype(self.dtype)} and `decays` is {self.decays}, but a dtype "
+                "must be one of integers, which cannot decay. Leave it out for real numbers."
+            )
+
+    @property
+    def _role(self) -> Role:
+        return Role.REAL if self.dtype is None else Role.INTEGER
 
 
 class Step(NamedTuple):
@@ -42,7 +60,7 @@ class Step(NamedTuple):
 
 
 RowState = dict[str, Array]
-# From one row's weights, summed gradient and slots, to its new weights and slots.
+# From one row's weights, summed gradient and state, to its new weights and state.
 Rule = Callable[[Array, Array, RowState, Step], tuple[Array, RowState]]
 # The least and the greatest value. None leaves that side open.
 Bounds = tuple[float | None, float | None]
@@ -60,22 +78,23 @@ def as_row_function(rule: Rule, slots: Mapping[str, Slot], step: Step) -> RowFun
                 f"`rule` returned shapes {found}, but must return the row's weights and a dict of "
                 f"all its slots, with shapes {expected}."
             )
-        return [jnp.asarray(x, weights.dtype) for x in (new[0], *map(new[1].get, slots))]
+        for name, slot in slots.items():
+            if slot._role is Role.INTEGER and jnp.issubdtype(
+                jnp.result_type(new[1][name]), jnp.inexact
+            ):
+                raise TypeError(
+                    f"`rule` returned floats for {name!r}, whose `Slot` declares "
+                    f"{np.dtype(slot.dtype)}. Round and convert them, or leave its dtype out."
+                )
+        results = zip((new[0], *map(new[1].get, slots)), (weights, *own), strict=True)
+        return [jnp.asarray(x, like.dtype) for x, like in results]
 
     return function
 
 
-def only_adds(function: RowFunction, gradient: Any, *rows: Any) -> bool:
+def only_adds(function: RowFunction, gradient: Shaped, *rows: Shaped) -> bool:
     """Whether the new weights are the old ones plus something that does not depend on them."""
-    jaxpr = jax.make_jaxpr(function)(gradient, *rows).jaxpr
-    old, new = jaxpr.invars[1], jaxpr.outvars[0]
-    reads = [x for equation in jaxpr.eqns for x in equation.invars] + jaxpr.outvars
-    return sum(x is old or x is new for x in reads) == 2 and any(
-        equation.primitive.name in ("add", "sub")
-        and equation.invars[0] is old
-        and equation.outvars[0] is new
-        for equation in jaxpr.eqns
-    )
+    return only_adds_to(1, function, gradient, *rows)
 
 
 def with_decay(

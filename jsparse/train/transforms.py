@@ -12,7 +12,8 @@ from jsparse._core.checks import require_choice
 from jsparse._core.mesh import vary_alike, varying_axes
 from jsparse._core.slices import IndexedSlices, is_slices
 from jsparse.autodiff.rewrite import gather_terms
-from jsparse.kernels.row_update.kernel import Clock
+from jsparse.kernels.row_update.rule import Clock, Role, RowUpdate
+from jsparse.ops.embedding.table import Table, is_table
 from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train import leaves
 from jsparse.train.accumulation import Reduction
@@ -36,15 +37,18 @@ def apply_updates(params: Any, updates: Any) -> Any:
         [1.  1.  0.5]
     """
 
-    def add(path: Any, param: Array, change: Any) -> Array:
+    def add(
+        path: jax.tree_util.KeyPath, param: Table | Array, change: leaves.Gradient | None
+    ) -> Table | Array:
         if change is None or not leaves.is_trained(param):
             return param
         name = jax.tree_util.keystr(path)
         leaves.check_gradient(change, param, f"updates{name}", f"params{name}")
         clock = Clock(jnp.zeros((), np.int32), None)
-        return leaves.apply(lambda total, row: [row + total], [param], change, clock)[0]
+        addition = RowUpdate(lambda total, row: [row + total], (Role.REAL,), clock)
+        return leaves.apply(addition, param, [], change)[0]
 
-    return jax.tree.map_with_path(add, params, updates)
+    return jax.tree.map_with_path(add, params, updates, is_leaf=is_table)
 
 
 @jax.jit
@@ -133,8 +137,7 @@ def all_reduce_gradients(grads: Any, axis_name: Any, reduction: Reduction = "mea
         arrays = vary_alike(arrays)
         axes = tuple(name for name in names if not is_tracked or name in varying_axes(arrays[0]))
         if axes and is_slices(grad):
-            to = "invarying" if is_tracked else "varying"
-            terms = gather_terms(jax.tree.unflatten(tree, arrays), axes, to)
+            terms = gather_terms(jax.tree.unflatten(tree, arrays), axes, is_invariant=is_tracked)
             grad = IndexedSlices._from_terms(terms, grad.shape)
         elif axes:
             grad = lax.psum(grad, axes)

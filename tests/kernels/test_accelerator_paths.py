@@ -12,10 +12,11 @@ from jax.experimental.pallas import tpu as pltpu
 import jsparse
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.group.kernel import group_with_xla
-from jsparse.kernels.row_update import kernel as row_update
-from jsparse.kernels.row_update import pallas as pallas_update
+from jsparse.kernels.row_update.pallas import update_distinct
 from jsparse.kernels.row_update.program import translate
+from jsparse.kernels.row_update.rule import Clock, Operands, Role, RowUpdate, Traced
 from jsparse.kernels.row_update.runs import running_sums
+from jsparse.kernels.row_update.xla import update_with_xla
 from jsparse.kernels.shared import chunks
 
 from helpers import assert_close, messy_tensor, random_values
@@ -37,8 +38,8 @@ def test_running_sums(rng, count):
 def update_as_on_a_tpu(arrays, terms):
     rows = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in (arrays[0], *arrays)]
     rule = jax.make_jaxpr(lambda g, w, count: [w - g * g, count + 1])(*rows).jaxpr
-    clock = row_update.Clock(np.int32(1), None)
-    return row_update._with_xla("tpu", arrays, terms, clock, [], rule=rule)
+    operands = Operands(arrays, terms, Clock(np.int32(1), None), [])
+    return update_with_xla("tpu", operands, rule=Traced(rule, (Role.REAL,) * 2))
 
 
 @pytest.mark.parametrize("slots", [5, 40, 120, 333])
@@ -138,7 +139,8 @@ def test_pallas_copies_finish_before_their_rows_are_used(rng):
     table, sums = random_values(rng, (300, 128)), random_values(rng, (200, 128))
     ids = np.where(rng.random(200) < 0.3, -1, rng.permutation(300)[:200]).astype(np.int32)
     program = translate(jax.make_jaxpr(lambda g, w: [w - g])(sums[0], table[0]).jaxpr, [])
-    update = functools.partial(pallas_update.update_distinct, "tpu", program, np.int32(1), None)
+    rule = RowUpdate(None, (Role.REAL,), Clock(np.int32(1), None))
+    update = functools.partial(update_distinct, "tpu", program, rule)
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(dma_execution_mode="on_wait")):
         (actual,) = jax.jit(update)([table.copy()], ids, sums)
     np.subtract.at(table, ids[ids >= 0], sums[ids >= 0])

@@ -18,8 +18,10 @@ from jsparse.kernels.compress.kernel import CompressedRows, compress
 from jsparse.kernels.group.kernel import group, sort_scratch
 from jsparse.kernels.products.kernel import sddmm, spmm
 from jsparse.kernels.products.pattern import Pattern
-from jsparse.kernels.row_update.kernel import Clock, update_rows
+from jsparse.kernels.row_update.rule import Clock, Role
 from jsparse.kernels.shared.backends import call_native
+
+from kernels.row_updates import update_rows
 
 F32, F64, BF16, I32, I64 = np.float32, np.float64, jnp.bfloat16, np.int32, np.int64
 
@@ -283,7 +285,9 @@ def test_row_update(rng, rule, width, dtype, index, lengths):
     ]
 
     def update(arrays, terms):
-        return update_rows(functools.partial(rule, jnp), arrays, terms, Clock(I32(5), None))
+        return update_rows(
+            functools.partial(rule, jnp), arrays, terms, Clock(I32(5), None), Role.LAST_STEP
+        )
 
     updated = run("row_update", update, arrays, terms)
     gradient = row_sums(ids, sources, weights, terms.values, height)

@@ -7,18 +7,22 @@ them back. Unlike XLA's gather and scatter, it moves nothing for the ids that ar
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jsparse._core.indexing import PADDING, read_rows, write_rows
-from jsparse.kernels.row_update.program import Op, Program
-from jsparse.kernels.row_update.rounding import round_rows
+from jsparse._core.jaxprs import as_function
+from jsparse.kernels.group.kernel import group_with_xla
+from jsparse.kernels.row_update.program import Op, Program, translate
+from jsparse.kernels.row_update.rule import Operands, RowUpdate, Traced
+from jsparse.kernels.row_update.runs import update_along_runs
+from jsparse.kernels.row_update.xla import update_with_xla
+from jsparse.kernels.shared.chunks import chunk_length
 
 _LANES = 128
 _BLOCK_ROWS = 128
@@ -67,48 +71,52 @@ def _is_fetched(array: Array) -> bool:
     return array.dtype == np.float32 and array.shape[1:] == (_LANES,)
 
 
-def suits(table: Array) -> bool:
+def _suits(table: Array) -> bool:
     """Whether a block of its rows fits in a TPU's vector memory, in 32-bit numbers."""
     is_narrow = math.prod(table.shape[1:]) <= _WIDEST_ROW
     return is_narrow and table.dtype.itemsize <= 4 and len(table) < 2**31
 
 
+def update_with_pallas(platform: str, operands: Operands, *, rule: Traced) -> list[Array]:
+    arrays, gradient, clock, constants = operands
+    program = translate(rule.jaxpr, constants) if _suits(arrays[0]) else None
+    if program is None:
+        return update_with_xla(platform, operands, rule=rule)
+    groups = group_with_xla(platform, gradient.ids[:, None], bounds=(len(arrays[0]),))
+    update = RowUpdate(as_function(rule.jaxpr, constants), rule.roles, clock)
+    update_chunk = functools.partial(update_distinct, platform, program, update)
+    length = chunk_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
+    return update_along_runs(update_chunk, arrays, gradient, groups, length)
+
+
 def update_distinct(
-    platform: str,
-    program: Program,
-    step: Array,
-    seed: Array | None,
-    arrays: list[Array],
-    ids: Array,
-    sums: Array,
+    platform: str, program: Program, update: RowUpdate, arrays: list[Array], ids: Array, sums: Array
 ) -> list[Array]:
     """Updates the rows `ids`, each of which occurs once or is negative and skipped."""
     missing = -len(ids) % _BLOCK_ROWS
     ids = jnp.pad(ids.astype(np.int32), (0, missing), constant_values=PADDING)
     sums = jnp.pad(sums.reshape(len(sums), -1), ((0, missing), (0, 0)))
-
-    def gathered(array: Array) -> Array:
-        rows = read_rows(array, ids).reshape(len(ids), -1)
-        return (step - rows if array.dtype == np.int32 else rows).astype(np.float32)
-
-    def scattered(array: Array, rows: Array) -> Array:
-        rows = rows.reshape(len(ids), *array.shape[1:])
-        if array.dtype == np.int32:  # It waits for the kernel, or XLA would copy the array.
-            return write_rows(array, ids, jnp.where(jnp.isnan(rows) & (step < 0), 0, step))
-        return write_rows(array, ids, round_rows(rows, array.dtype, ids, seed))
-
-    fetched = [_is_fetched(x) for x in arrays]
-    operands = [x if _is_fetched(x) else gathered(x) for x in arrays]
-    results = _call(platform, program, fetched, ids, sums, operands)
+    old = [read_rows(x, ids) for x in arrays]  # Of the fetched arrays, these are dead code.
+    operands = [
+        x if _is_fetched(x) else rows.reshape(len(ids), -1)
+        for x, rows in zip(arrays, update.seen(old), strict=True)
+    ]
+    results = _call(platform, program, [*map(_is_fetched, arrays)], ids, sums, operands)
     return [
-        x if _is_fetched(old) else scattered(old, x) for old, x in zip(arrays, results, strict=True)
+        new if _is_fetched(x) else write_rows(x, ids, update.stored(role, rows, new, ids, new))
+        for x, role, rows, new in zip(arrays, update.roles, old, results, strict=True)
     ]
 
 
 def _call(
-    platform: str, program: Program, fetched: list[bool], ids: Array, sums: Array, arrays: Any
-) -> Any:
-    def in_blocks(x: Array) -> Any:
+    platform: str,
+    program: Program,
+    fetched: list[bool],
+    ids: Array,
+    sums: Array,
+    arrays: list[Array],
+) -> list[Array]:
+    def in_blocks(x: Array) -> pl.BlockSpec:
         return pl.BlockSpec((_BLOCK_ROWS, x.shape[1]), lambda i: (i, np.int32(0)))
 
     specs = [
@@ -136,7 +144,7 @@ def _call(
 
 
 def _update_block(
-    program: Program, fetched: list[bool], ids: Any, scalars: Any, sums: Any, *refs: Any
+    program: Program, fetched: list[bool], ids: Ref, scalars: Ref, sums: Ref, *refs: Ref
 ) -> None:
     count = len(fetched)
     inputs, outputs, (rows, semaphore) = refs[:count], refs[count:-2], refs[-2:]

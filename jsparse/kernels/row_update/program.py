@@ -7,12 +7,14 @@ is computed once by XLA and enters the program as a scalar.
 import enum
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+
+from jsparse._core.jaxprs import Equation, Jaxpr, Value, bind, evaluate_inlined, type_of
 
 # The same limits stand in `rule.h`.
 _MOST_ARRAYS, _MOST_INSTRUCTIONS, _MOST_REGISTERS = 8, 128, 48
@@ -50,7 +52,6 @@ _OPS = {
 _MIRRORED = {"gt": Op.LESS, "ge": Op.LESS_EQUAL}
 # A register holds a row or one number alike, and a boolean as 0 or 1, so these change nothing.
 _IDENTITIES = {"broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "squeeze"}
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 class Program(NamedTuple):
@@ -71,24 +72,27 @@ class _Node:
         self.op, self.operands = op, operands
 
 
-def translate(rule: Any, constants: Sequence[Array]) -> Program | None:
+def translate(rule: Jaxpr, constants: Sequence[Array]) -> Program | None:
     """The program for a jaxpr from (gradient, *rows) to new rows; None if there is none."""
-    translator = _Translator(rule.invars[0].aval)
-    inputs = [_Node() for _ in rule.invars]
+    row, *others = map(type_of, rule.invars)
+    if any(x.dtype != row.dtype for x in others):  # A register would round an integer.
+        return None
+    translator, inputs = _Translator(row), [_Node() for _ in rule.invars]
     try:
-        outputs = [translator.node(x) for x in translator.run(rule, constants, inputs)]
+        results = evaluate_inlined(rule, constants, inputs, translator.equation)
+        outputs = [translator.node(x) for x in results]
         return translator.assemble(inputs, outputs)
     except _UntranslatableError:
         return None
 
 
 class _Translator:
-    def __init__(self, row: Any) -> None:
+    def __init__(self, row: ShapedArray) -> None:
         self.row = row
         self.instructions: list[_Node] = []
-        self.scalars: dict[Any, tuple[_Node, Any]] = {}
+        self.scalars: dict[int | str, tuple[_Node, Value]] = {}
 
-    def node(self, value: Any) -> _Node:
+    def node(self, value: Value) -> _Node:
         if isinstance(value, _Node):
             return value
         if jnp.size(value) != 1:
@@ -96,39 +100,25 @@ class _Translator:
         key = id(value) if isinstance(value, Array) else repr(np.asarray(value).item())
         return self.scalars.setdefault(key, (_Node(), value))[0]
 
-    def emit(self, op: Op, *operands: Any) -> _Node:
+    def emit(self, op: Op, *operands: Value) -> _Node:
         self.instructions.append(_Node(op, [self.node(x) for x in operands]))
         return self.instructions[-1]
 
-    def run(self, jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-        def read(variable: Any) -> Any:
-            return variable.val if isinstance(variable, Literal) else values[variable]
-
-        for equation in jaxpr.eqns:
-            results = self.equation(equation, [read(x) for x in equation.invars])
-            values.update(zip(equation.outvars, results, strict=True))
-        return [read(x) for x in jaxpr.outvars]
-
-    def equation(self, equation: Any, operands: list[Any]) -> list[Any]:
-        primitive = equation.primitive
-        types = [x.aval for x in (*equation.invars, *equation.outvars)]
+    def equation(self, equation: Equation, operands: list[Value]) -> Sequence[Value]:
+        types = [type_of(x) for x in (*equation.invars, *equation.outvars)]
         if equation.effects:
             raise _UntranslatableError
-        if primitive.name in _CALLS:
-            inner = equation.params[_CALLS[primitive.name]]
-            return self.run(inner.jaxpr, inner.consts, operands)
         if all(x.size == 1 for x in types) and not any(isinstance(x, _Node) for x in operands):
-            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-            return results if primitive.multiple_results else [results]
+            return bind(equation, operands)
         fits = [x.size == 1 or x.shape == self.row.shape for x in types]
         if not all(fits) or types[-1].dtype not in (self.row.dtype, bool):
             raise _UntranslatableError
-        return [self.operation(primitive.name, operands, types, equation.params)]
+        return [self.operation(equation, operands, types)]
 
-    def operation(self, name: str, operands: list[Any], types: list[Any], params: Any) -> _Node:
-        first = operands[0]
+    def operation(
+        self, equation: Equation, operands: list[Value], types: list[ShapedArray]
+    ) -> _Node:
+        name, params, first = equation.primitive.name, equation.params, operands[0]
         if name == "convert_element_type" and types[-1].dtype == bool:
             return self.emit(Op.NOT_EQUAL, first, 0)
         if name in _IDENTITIES or (name in ("reshape", "reduce_sum") and types[0].size == 1):

@@ -6,7 +6,6 @@ holds the row's gradient, and is the only one that writes.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,8 @@ from jsparse.kernels.shared.chunks import Chunk, fold_chunks
 
 # Takes the arrays, some ids and a gradient for each. An id occurs once, or is negative and skipped.
 UpdateChunk = Callable[[list[Array], Array, Array], list[Array]]
+# The arrays, and the id and the sum of the run that the last chunk ended in.
+_Progress = tuple[list[Array], Array, Array]
 
 # Each sum within a block is spelled out, so a longer one costs arithmetic and saves passes.
 _BLOCK = 16
@@ -53,7 +54,7 @@ def update_along_runs(
     sorted_ids, dtype = groups.keys[:, 0], accumulator_dtype(arrays[0].dtype)
     is_last = jnp.append(sorted_ids[:-1] != sorted_ids[1:], True)
 
-    def update_chunk(state: Any, chunk: Chunk) -> Any:
+    def update_chunk(state: _Progress, chunk: Chunk) -> _Progress:
         arrays, open_id, open_sum = state
         ids = jnp.where(chunk.wanted, chunk.of(sorted_ids), PADDING - 1)
         sums = running_sums(gradient.rows_at(chunk.of(groups.order), dtype), ids)

@@ -2,72 +2,47 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import Array, P, lax
-from jax.extend.core import Literal
 
+from jsparse._core.jaxprs import Jaxpr, evaluate_unsharded, trace, type_of
 from jsparse._core.mesh import MeshAxes, axes_of, on_each_device, own_rows, spec_of
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.row_update.program import Op, translate
+from jsparse.kernels.row_update.rule import Operands, RowFunction, Traced
 
 
 def sharded_update(
-    run: Callable[..., list[Array]],
-    arrays: list[Array],
-    gradient: RowTerms,
-    clock: Any,
-    constants: list[Array],
-    *,
-    rule: Any,
+    run: Callable[..., list[Array]], operands: Operands, *, rule: Traced
 ) -> list[Array]:
-    rows, *width = axes_of(arrays[0])
+    rows, *width = axes_of(operands.arrays[0])
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(type_of, rule.jaxpr.invars)]
 
-    def local(arrays: list[Array], gradient: RowTerms, clock: Any, constants: Any) -> list[Array]:
-        def traced(function: Callable[..., Any], shapes: list[tuple[int, ...]]) -> Any:
-            dtype = rule.invars[0].aval.dtype
-            return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x, dtype) for x in shapes))
+    def local(own: Operands) -> list[Array]:
+        function = functools.partial(evaluate_unsharded, rule.jaxpr, own.constants)
+        jaxpr, constants = trace(function, *types)
+        if any(width) and not _is_elementwise(jaxpr, constants):
+            own_types = [
+                row.update(shape=x.shape[1:])
+                for row, x in zip(types, (own.arrays[0], *own.arrays), strict=True)
+            ]
+            jaxpr, constants = trace(_on_gathered_rows(function, width), *own_types)
+        gradient = own.gradient._replace(ids=own_rows(own.gradient.ids, rows, len(own.arrays[0])))
+        own = own._replace(gradient=gradient, constants=constants)
+        return run(own, rule=rule._replace(jaxpr=jaxpr))
 
-        function = functools.partial(_evaluate_here, rule, constants)
-        own = traced(function, [x.aval.shape for x in rule.invars])
-        if any(width) and not _is_elementwise(own.jaxpr, own.consts):
-            shapes = [x.shape[1:] for x in (arrays[0], *arrays)]
-            own = traced(_on_gathered_rows(function, width), shapes)
-        gradient = gradient._replace(ids=own_rows(gradient.ids, rows, len(arrays[0])))
-        return run(arrays, gradient, clock, list(own.consts), rule=own.jaxpr)
-
-    specs = [spec_of(rows, *width[: x.ndim - 1]) for x in arrays]
-    terms = RowTerms(P(), spec_of((), *width), P(), P())  # type: ignore[arg-type]
-    operands = (arrays, gradient, clock, constants)
-    return on_each_device(local, (specs, terms, P(), P()), specs, *operands)
+    specs = [spec_of(rows, *width[: x.ndim - 1]) for x in operands.arrays]
+    terms = RowTerms._make([P(), spec_of((), *width), P(), P()])
+    return on_each_device(local, (Operands._make([specs, terms, P(), P()]),), specs, operands)
 
 
-def _is_elementwise(rule: Any, constants: Sequence[Array]) -> bool:
+def _is_elementwise(rule: Jaxpr, constants: Sequence[Array]) -> bool:
     program = translate(rule, constants)
     return program is not None and Op.ROW_SUM not in program.instructions[::5]
 
 
-def _evaluate_here(jaxpr: Any, constants: Sequence[Any], *inputs: Any) -> list[Any]:
-    """Evaluates inside `shard_map` a jaxpr that was traced outside it, which JAX's own refuses."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [x.val if isinstance(x, Literal) else values[x] for x in variables]
-
-    for equation in jaxpr.eqns:
-        primitive, operands = equation.primitive, read(equation.invars)
-        if inner := equation.params.get("jaxpr" if primitive.name == "jit" else "call_jaxpr"):
-            results = _evaluate_here(inner.jaxpr, inner.consts, *operands)
-        else:
-            params = {k: None if k.endswith("sharding") else v for k, v in equation.params.items()}
-            results = primitive.bind(*operands, **primitive.get_bind_params(params))
-            results = results if primitive.multiple_results else [results]
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _on_gathered_rows(function: Callable[..., Any], width: list[MeshAxes]) -> Callable[..., Any]:
+def _on_gathered_rows(function: RowFunction, width: list[MeshAxes]) -> RowFunction:
     """The rule on a device's columns, for a rule that needs to see the others too."""
     split = [(dimension, axes) for dimension, axes in enumerate(width) if axes]
 

@@ -11,7 +11,6 @@ from jax import Array
 
 from jsparse._core.checks import (
     aligned_values,
-    as_dense,
     as_ids,
     ids_of,
     require_choice,
@@ -21,14 +20,15 @@ from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
 from jsparse._core.mesh import axes_of, gathered_for, split_as, split_like
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.products.kernel import gather_rows, sum_by_row
-from jsparse.ops.embedding.pooling import Combiner, pool
+from jsparse.kernels.products.kernel import sum_by_row
+from jsparse.ops.embedding.pooling import Combiner, pool, pool_all
+from jsparse.ops.embedding.table import Table, TableLike, as_table
 
 _HEIGHT = "the table's number of rows"
 
 
 def embedding_lookup(
-    params: Any,
+    params: TableLike,
     ids: Any,
     max_norm: Any = None,
     *,
@@ -47,13 +47,13 @@ def embedding_lookup(
         >>> print(jsparse.embedding_lookup(jnp.array([1.0, 2.0, 4.0]), [2, -1, 0]))
         [4. 0. 1.]
     """
-    table = as_dense(params, "params", min_rank=1)
+    table = as_table(params, "params")
     with use_implementation(implementation):
-        return _lookup(table, as_ids(ids, len(table), "ids", _HEIGHT), max_norm)
+        return _lookup(table, as_ids(ids, table.shape[0], "ids", _HEIGHT), max_norm)
 
 
 def embedding_lookup_sparse(
-    params: Any,
+    params: TableLike,
     sp_ids: SparseTensor,
     sp_weights: Any = None,
     combiner: Combiner | None = None,
@@ -84,14 +84,14 @@ def embedding_lookup_sparse(
         >>> print(jsparse.embedding_lookup_sparse(jnp.array([1.0, 2.0, 4.0]), bags))
         [2.5 0.  2. ]
     """
-    table = as_dense(params, "params", min_rank=1)
+    table = as_table(params, "params")
     bags, weights = checked_bags(table, sp_ids, "sp_ids", sp_weights, "sp_weights")
     with use_implementation(implementation):
         return _lookup_bags(table, bags, weights, max_norm, None, _as_combiner(combiner), False)
 
 
 def safe_embedding_lookup_sparse(
-    embedding_weights: Any,
+    embedding_weights: TableLike,
     sparse_ids: SparseTensor,
     sparse_weights: Any = None,
     combiner: Combiner | None = "mean",
@@ -112,10 +112,10 @@ def safe_embedding_lookup_sparse(
         >>> print(jsparse.safe_embedding_lookup_sparse(table, bags, default_id=1))
         [4. 2.]
     """
-    table = as_dense(embedding_weights, "embedding_weights", min_rank=1)
+    table = as_table(embedding_weights, "embedding_weights")
     bags, weights = checked_bags(table, sparse_ids, "sparse_ids", sparse_weights, "sparse_weights")
     if default_id is not None:
-        default_id = as_ids(default_id, len(table), "default_id", _HEIGHT)
+        default_id = as_ids(default_id, table.shape[0], "default_id", _HEIGHT)
         if default_id.ndim:
             raise ValueError(f"`default_id` has shape {default_id.shape}, but must be a scalar.")
     combiner = _as_combiner(combiner)
@@ -130,12 +130,16 @@ def _as_combiner(combiner: Combiner | None) -> Combiner:
 
 
 def checked_bags(
-    table: Any, bags: SparseTensor, name: str, weights: Any, weights_name: str
+    table: Table | jax.ShapeDtypeStruct,
+    bags: SparseTensor,
+    name: str,
+    weights: Any,
+    weights_name: str,
 ) -> tuple[SparseTensor, Array | None]:
     """The bags and a weight for each slot. Reads only the table's shape and dtype."""
     if require_sparse(bags, name).ndim == 0:
         raise ValueError(f"`{name}` is a scalar, but must have the shape [batch, length].")
-    checked = bags.with_values(ids_of(bags, len(table), name, _HEIGHT))
+    checked = bags.with_values(ids_of(bags, table.shape[0], name, _HEIGHT))
     if weights is None:
         return checked, None
     values = aligned_values(weights, weights_name, bags, name)
@@ -148,8 +152,8 @@ def checked_bags(
 
 
 @jax.jit
-def _lookup(table: Array, ids: Array, max_norm: Any) -> Array:
-    rows = split_as(gather_rows(table, ids), *axes_of(ids))
+def _lookup(table: Table, ids: Array, max_norm: Any) -> Array:
+    rows = split_as(table.read_rows(ids), *axes_of(ids))
     if max_norm is None:
         return rows
     dtype = float_dtype(table.dtype)
@@ -162,7 +166,7 @@ def _lookup(table: Array, ids: Array, max_norm: Any) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
 def _lookup_bags(
-    table: Array,
+    table: Table,
     tensor: SparseTensor,
     weights: Array | None,
     max_norm: Any,
@@ -182,7 +186,7 @@ def _lookup_bags(
         pooled = pool(table, ids, bags, weights, num_bags, combiner)
     else:
         rows = _lookup(table, jnp.where(is_entry, ids, PADDING), max_norm)
-        pooled = pool(rows, None, bags, weights, num_bags, combiner)
+        pooled = pool_all(rows, bags, weights, num_bags, combiner)
     pooled = split_as(pooled)
     if default_id is not None:
         is_empty = sum_by_row(jnp.ones(len(bags), np.float32), bags, num_bags) == 0

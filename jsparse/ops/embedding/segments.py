@@ -23,7 +23,7 @@ from jsparse._core.indexing import (
 )
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import gather_rows, sum_by_row
-from jsparse.ops.embedding.pooling import pool
+from jsparse.ops.embedding.pooling import pool_all
 
 
 def segment_sum(
@@ -210,7 +210,7 @@ def _reduce_flattened(
 
 
 def _pooled(combiner: str, data: Array, ids: Array, count: int) -> Array:
-    return pool(data, None, ids, None, count, combiner)
+    return pool_all(data, ids, None, count, combiner)
 
 
 _sum, _mean, _sqrt_n = (functools.partial(_pooled, name) for name in ("sum", "mean", "sqrtn"))

@@ -5,15 +5,16 @@ from typing import Any
 import jax
 from jax import Array
 
-from jsparse._core.checks import as_dense, as_ids
+from jsparse._core.checks import as_ids
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.mesh import split_as
 from jsparse.ops.embedding.pooling import pool
 from jsparse.ops.embedding.segments import as_segments
+from jsparse.ops.embedding.table import TableLike, as_table
 
 
 def sparse_segment_sum(
-    data: Any,
+    data: TableLike,
     indices: Any,
     segment_ids: Any,
     num_segments: int | None = None,
@@ -42,7 +43,7 @@ def sparse_segment_sum(
 
 
 def sparse_segment_mean(
-    data: Any,
+    data: TableLike,
     indices: Any,
     segment_ids: Any,
     num_segments: int | None = None,
@@ -60,7 +61,7 @@ def sparse_segment_mean(
 
 
 def sparse_segment_sqrt_n(
-    data: Any,
+    data: TableLike,
     indices: Any,
     segment_ids: Any,
     num_segments: int | None = None,
@@ -79,14 +80,14 @@ def sparse_segment_sqrt_n(
 
 def _reduce(
     combiner: str,
-    data: Any,
+    data: TableLike,
     indices: Any,
     segment_ids: Any,
     num_segments: int | None,
     implementation: Implementation | None,
 ) -> Array:
-    data = as_dense(data, "data", min_rank=1)
-    ids = as_ids(indices, len(data), "indices", "the number of rows of `data`")
+    table = as_table(data, "data")
+    ids = as_ids(indices, table.shape[0], "indices", "the number of rows of `data`")
     segments, count = as_segments(segment_ids, num_segments)
     if ids.ndim != 1 or ids.shape != segments.shape:
         raise ValueError(
@@ -94,7 +95,7 @@ def _reduce(
             "they must be vectors of one length."
         )
     with use_implementation(implementation):
-        return split_as(_pool(data, ids, segments, None, count, combiner))
+        return split_as(_pool(table, ids, segments, None, count, combiner))
 
 
 _pool = jax.jit(pool, static_argnums=(4, 5))

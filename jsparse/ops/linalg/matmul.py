@@ -11,7 +11,7 @@ from jax import Array
 
 from jsparse._core.checks import as_dense, require_sparse
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import accumulator_dtype, flatten_coordinates
+from jsparse._core.indexing import flatten_coordinates, summable_as
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import sddmm, spmm
@@ -91,11 +91,6 @@ def product_dtype(*operands: Any) -> np.dtype:
     return np.dtype(np.int32) if dtype == bool else dtype
 
 
-def _summable_as(x: Array, dtype: np.dtype) -> Array:
-    """Casts only if it must: a bfloat16 table can give a float32 product without a copy."""
-    return x if accumulator_dtype(x.dtype) == accumulator_dtype(dtype) else x.astype(dtype)
-
-
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _matmul(a: Any, b: Any, adjoint_a: bool, adjoint_b: bool) -> Array:
     a = matrix_transpose(a, conjugate=True) if adjoint_a else a
@@ -108,7 +103,7 @@ def _matmul(a: Any, b: Any, adjoint_a: bool, adjoint_b: bool) -> Array:
 
 def _sparse_times_dense(a: SparseTensor, b: Array) -> Array:
     dtype = product_dtype(a.values, b)
-    b = _summable_as(b, dtype)
+    b = summable_as(b, dtype)
     if a.ndim == 2 and b.ndim <= 2:
         return spmm(a.values, b, pattern_of(a), a.shape[0], dtype)
     shape = product_shape(a.shape, b.shape, "sp_a", "b")
@@ -197,8 +192,8 @@ def _sample(
     a: Array, b: Array, pattern: SparseTensor, transpose_a: bool, transpose_b: bool
 ) -> Array:
     dtype = product_dtype(a, b)
-    a = _summable_as(a.mT if transpose_a else a, dtype)
-    b = _summable_as(b if transpose_b else b.mT, dtype)
+    a = summable_as(a.mT if transpose_a else a, dtype)
+    b = summable_as(b if transpose_b else b.mT, dtype)
     rows = _broadcast_rows(pattern.indices, pattern.ndim - 2, a.shape[:-1])
     cols = _broadcast_rows(pattern.indices, pattern.ndim - 1, b.shape[:-1])
     is_plain = pattern.is_prepared  # Then all three are matrices.

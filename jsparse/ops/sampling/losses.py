@@ -13,6 +13,7 @@ from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, accumulator_dtype, as_indices, in_range
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.embedding.lookups import embedding_lookup
+from jsparse.ops.embedding.table import Table, TableLike, as_table
 from jsparse.ops.sampling.samplers import (
     Candidates,
     log_uniform_candidate_sampler,
@@ -21,7 +22,7 @@ from jsparse.ops.sampling.samplers import (
 
 
 def sampled_softmax_loss(
-    weights: Any,
+    weights: TableLike,
     biases: Any,
     labels: Any,
     inputs: Any,
@@ -67,7 +68,7 @@ def sampled_softmax_loss(
 
 
 def nce_loss(
-    weights: Any,
+    weights: TableLike,
     biases: Any,
     labels: Any,
     inputs: Any,
@@ -156,7 +157,7 @@ class _Logits(NamedTuple):
 
 
 def _checked_logits(
-    weights: Any,
+    weights: TableLike,
     biases: Any,
     labels: Any,
     inputs: Any,
@@ -167,10 +168,10 @@ def _checked_logits(
     remove_hits: bool,
     key: Array | None,
 ) -> _Logits:
-    weights, inputs = as_dense(weights, "weights"), as_dense(inputs, "inputs")
+    weights, inputs = as_table(weights, "weights", min_rank=0), as_dense(inputs, "inputs")
     labels = as_ids(labels, as_size(num_classes, "num_classes"), "labels", "`num_classes`")
     require_true_classes(labels, num_true, "labels")
-    if weights.ndim != 2 or len(weights) < num_classes:
+    if len(weights.shape) != 2 or weights.shape[0] < num_classes:
         raise ValueError(
             f"`weights` has shape {weights.shape}, but must be [num_classes={num_classes}, dim]. "
             "A linear layer's kernel is the transpose of that."
@@ -202,7 +203,7 @@ def _checked_logits(
 
 @jax.jit(static_argnames=("num_classes", "remove_hits"))
 def _logits(
-    weights: Array,
+    weights: Table,
     biases: Array | None,
     labels: Array,
     inputs: Array,
@@ -211,7 +212,7 @@ def _logits(
     remove_hits: bool,
 ) -> _Logits:
     with jax.numpy_dtype_promotion("standard"):
-        operand_dtype = jnp.result_type(weights, inputs)
+        operand_dtype = jnp.result_type(weights.dtype, inputs)
     dtype = accumulator_dtype(operand_dtype)
 
     def logits_of(ids: Array, expected_count: Array, subscripts: str) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jsparse._core.capacity import true_positions
 from jsparse._core.checks import as_ids, as_size
+from jsparse._core.dependencies import after
 from jsparse._core.indexing import PADDING, in_range, is_concrete, take_rows
 from jsparse._core.mesh import whole
 from jsparse.kernels.group.kernel import group
@@ -228,9 +229,8 @@ def _sample_and_count(
     key: Array, classes: Array, size: int, unique: bool, unigrams: Unigrams
 ) -> tuple[Candidates, Unigrams]:
     drawn = _sample_unigrams(key, classes, size, unique, unigrams)
-    # Never true, but it orders the reads before the update; XLA would otherwise copy the counts.
-    never = drawn.true_expected_count.sum() + drawn.sampled_expected_count.sum() < 0
-    return drawn, tree.with_counted(unigrams, jnp.where(never, PADDING, whole(classes).ravel()))
+    reads = (drawn.true_expected_count, drawn.sampled_expected_count)
+    return drawn, tree.with_counted(unigrams, after(reads, whole(classes).ravel()))
 
 
 def _sample(

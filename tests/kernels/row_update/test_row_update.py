@@ -8,11 +8,12 @@ from jax import lax
 
 import jsparse
 from jsparse._core.slices import RowTerms
-from jsparse.kernels.row_update.kernel import Clock, update_all_rows, update_rows
 from jsparse.kernels.row_update.program import Op, translate
 from jsparse.kernels.row_update.rounding import round_rows
+from jsparse.kernels.row_update.rule import Clock, Role
 
 from helpers import assert_close, random_values
+from kernels.row_updates import update_all_rows, update_rows
 from lowering import lowered_for_tpu
 
 STEP = np.int32(9)
@@ -48,7 +49,7 @@ def test_equals_a_loop_over_rows(row, implementation, rng):
     ]
     function = functools.partial(mixed, jnp)
     assert program_of(function, row, row, (), row, ()) is not None
-    update = jax.jit(functools.partial(update_rows, function))
+    update = jax.jit(functools.partial(update_rows, function, last_role=Role.LAST_STEP))
     actual = update(arrays, RowTerms(ids, values, sources, weights), Clock(STEP, None))
 
     expected = [x.astype(np.float64) for x in arrays]

@@ -1,0 +1,207 @@
+"""All that jsparse knows of jaxprs: making, walking and evaluating them, and which hold others.
+
+JAX's releases rename primitives and their parameters, so sub-jaxprs are found by their type. A
+primitive that holds one and is in none of the sets below is reported.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
+
+import jax
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters import partial_eval
+
+from jsparse._core.aliases import PyTree, SameTree, Shaped
+
+# These are two classes only in older JAX.
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
+Equation: TypeAlias = JaxprEqn
+Variable: TypeAlias = Var | Literal
+# What stands for a variable in an evaluation: an array, or whatever the caller's `run` makes.
+Value: TypeAlias = Any
+# From an equation and its operands to its results.
+Run: TypeAlias = Callable[[Equation, list[Value]], Sequence[Value]]
+
+# These run their one jaxpr once, on their own operands.
+_CALLS = {"call", "closed_call", "eval_jaxpr", "jit", "remat2"}
+# So do these, but to put the jaxpr in their place would lose a derivative.
+_CALLS_WITH_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
+# Each result of these comes from the result of their jaxprs at the same position.
+_CONTROL_FLOW = {"cond", "scan", "shard_map"}
+# These are taken as single operations, on purpose.
+_OPAQUE = {
+    *("composite", "compute_on", "cudnn_fusion", "fused_call", "xla_metadata_call"),
+    *("custom_linear_solve", "custom_partitioning", "custom_vmap_call", "remat_opt"),
+    *("reduce", "reduce_window", "run_state", "while", "jsparse_row_update"),
+    *("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub"),
+    *("core_map", "custom_fusion", "emit_pipeline", "jaxpr_call", "mpmd_map", "pallas_call"),
+    *("pipeline_body", "run_scoped"),
+}
+KNOWN_HOLDERS = _CALLS | _CALLS_WITH_DERIVATIVES | _CONTROL_FLOW | _OPAQUE
+
+
+def trace(function: Callable[..., PyTree], *types: Shaped) -> tuple[Jaxpr, list[Array]]:
+    """A function's jaxpr, and the arrays that it closes over."""
+    return opened(jax.make_jaxpr(function)(*types))
+
+
+def opened(jaxpr: AnyJaxpr) -> tuple[Jaxpr, list[Array]]:
+    """A jaxpr without its constants, and those."""
+    return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), list(getattr(jaxpr, "consts", ()))
+
+
+def type_of(variable: Variable) -> ShapedArray:
+    return cast(ShapedArray, variable.aval)
+
+
+def is_literal_zero(variable: Variable) -> bool:
+    return isinstance(variable, Literal) and not np.any(variable.val)
+
+
+def is_literal(variable: Variable) -> bool:
+    return isinstance(variable, Literal)
+
+
+def describe(equation: Equation) -> str:
+    """Its primitive, and the line of the user's code that it comes from."""
+    return f"`{equation.primitive.name}`, from {source_info_util.summarize(equation.source_info)}"
+
+
+def sub_jaxprs(equation: Equation) -> list[AnyJaxpr]:
+    """The jaxprs among an equation's parameters. Warns if its primitive is a stranger."""
+    groups = (x if isinstance(x, tuple | list) else [x] for x in equation.params.values())
+    found = [x for group in groups for x in group if isinstance(x, Jaxpr | ClosedJaxpr)]
+    if found and equation.primitive.name not in KNOWN_HOLDERS:
+        _warn_of_unknown(equation.primitive.name)
+    return found
+
+
+@functools.cache
+def _warn_of_unknown(name: str) -> None:
+    warnings.warn(
+        f"jsparse does not know the primitive `{name}`, so cannot look into the program that it "
+        "holds. Results are right, but a gradient that passes through it is dense, and a rule that "
+        "uses it runs on the XLA kernels. If it is JAX's own, upgrade jsparse.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def rewritable_jaxprs(equation: Equation) -> list[AnyJaxpr]:
+    """The sub-jaxprs that give an equation's results, if others may be put in their place."""
+    found = sub_jaxprs(equation)
+    is_chosen_by_platform = equation.params.get("branches_platforms") is not None
+    is_rewritable = equation.primitive.name in _CALLS | _CONTROL_FLOW
+    return found if is_rewritable and not is_chosen_by_platform else []
+
+
+def bind(equation: Equation, operands: Sequence[Value], **changed: object) -> list[Array]:
+    """Runs an equation, with some of its parameters changed."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def call_instead(
+    equation: Equation, function: Callable[..., SameTree], *operands: Array
+) -> SameTree:
+    """Runs a call, such as that of `jax.checkpoint`, on `function` in place of its own jaxpr."""
+    (own,) = sub_jaxprs(equation)
+    (name,) = (name for name, x in equation.params.items() if x is own)
+    # Under `jit`, the function's constants stay inside it.
+    closed, shape = jax.make_jaxpr(jax.jit(function), return_shape=True)(*operands)
+    results = bind(equation, operands, **{name: opened(closed)[0]})
+    return jax.tree.unflatten(jax.tree.structure(shape), results)
+
+
+def evaluate(
+    jaxpr: Jaxpr, constants: Sequence[Value], inputs: Sequence[Value], run: Run
+) -> list[Value]:
+    """A jaxpr's results, where `run` gives those of each equation."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+    def read(variables: Sequence[Variable]) -> list[Value]:
+        return [x.val if isinstance(x, Literal) else values[x] for x in variables]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, run(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def evaluate_inlined(
+    jaxpr: Jaxpr, constants: Sequence[Value], inputs: Sequence[Value], run: Run
+) -> list[Value]:
+    """Like `evaluate`, but `run` sees what is inside calls. Custom derivatives are lost."""
+
+    def run_or_enter(equation: Equation, operands: list[Value]) -> Sequence[Value]:
+        found = sub_jaxprs(equation)
+        if equation.primitive.name in _CALLS | _CALLS_WITH_DERIVATIVES:
+            return evaluate(*opened(*found), operands, run_or_enter)
+        return run(equation, operands)
+
+    return evaluate(jaxpr, constants, inputs, run_or_enter)
+
+
+def evaluate_unsharded(jaxpr: Jaxpr, constants: Sequence[Array], *inputs: Array) -> list[Array]:
+    """Evaluates inside `shard_map` a jaxpr that was traced outside it, which JAX's own refuses."""
+
+    def run(equation: Equation, operands: list[Value]) -> list[Array]:
+        shardings = [name for name in equation.params if name.endswith("sharding")]
+        return bind(equation, operands, **dict.fromkeys(shardings))
+
+    return evaluate_inlined(jaxpr, constants, inputs, run)
+
+
+def as_function(jaxpr: Jaxpr, constants: Sequence[Array]) -> Callable[..., list[Array]]:
+    return functools.partial(jax.core.eval_jaxpr, jaxpr, constants)
+
+
+def without_dead_code(function: Callable[[], SameTree]) -> SameTree:
+    """Calls a function, but computes nothing that its results do not need, outside `jit` too."""
+    closed, shape = jax.make_jaxpr(function, return_shape=True)()
+    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))
+    constants = [x for x, used in zip(closed.consts, is_used, strict=True) if used]
+    return jax.tree.unflatten(jax.tree.structure(shape), as_function(jaxpr, constants)())
+
+
+def only_adds_to(position: int, function: Callable[..., PyTree], *types: Shaped) -> bool:
+    """Whether the first result is an argument plus something, and nothing else reads either."""
+    jaxpr, _ = trace(function, *types)
+    old, new = jaxpr.invars[position], jaxpr.outvars[0]
+    reads = [x for equation in jaxpr.eqns for x in equation.invars] + jaxpr.outvars
+    return sum(x is old or x is new for x in reads) == 2 and any(
+        equation.primitive.name in ("add", "sub")
+        and equation.invars[0] is old
+        and equation.outvars[0] is new
+        for equation in jaxpr.eqns
+    )
+
+
+def count_scan_operands(equation: Equation) -> tuple[int, int]:
+    """The numbers of constants and carries, from ranks, since the parameters differ by version."""
+    body, _ = opened(*sub_jaxprs(equation))
+
+    def unstacked(outer: Sequence[Variable], inner: Sequence[Variable]) -> int:
+        return sum(type_of(a).ndim == type_of(b).ndim for a, b in zip(outer, inner, strict=True))
+
+    carries = unstacked(equation.outvars, body.outvars)
+    return unstacked(equation.invars, body.invars) - carries, carries
+
+
+def scatter_height(equation: Equation) -> int | None:
+    """The number of rows that each index writes, or None unless they are whole rows."""
+    numbers = equation.params["dimension_numbers"]
+    shape, updates = type_of(equation.invars[0]).shape, type_of(equation.invars[2]).shape
+    if numbers.operand_batching_dims or 0 not in numbers.scatter_dims_to_operand_dims:
+        return None
+    sizes = (updates[axis] for axis in numbers.update_window_dims)
+    window = [
+        1 if axis in numbers.inserted_window_dims else next(sizes) for axis in range(len(shape))
+    ]
+    return window[0] if tuple(window[1:]) == shape[1:] else None

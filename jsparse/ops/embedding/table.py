@@ -1,0 +1,103 @@
+"""What lookups and optimisers need of a table, and how an array provides it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias, runtime_checkable
+
+import jax
+import numpy as np
+from jax import Array
+
+from jsparse._core.aliases import ArrayLike, Shape
+from jsparse._core.checks import as_dense
+from jsparse._core.indexing import summable_as
+from jsparse._core.slices import IndexedSlices
+from jsparse.kernels.products.kernel import gather_rows, spmm
+from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.row_update.kernel import update_rows
+from jsparse.kernels.row_update.rule import RowUpdate, update_all_rows
+
+
+@runtime_checkable
+class Table(Protocol):
+    """A pytree that holds rows. Lookups, collections and optimisers take it in place of an array.
+
+    To be trained, it must have exactly one leaf of floats with its own shape: the weights. That
+    leaf's gradient is the table's.
+    """
+
+    @property
+    def shape(self) -> Shape:
+        """`[rows, ...]`."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the rows that it gives, however it stores them."""
+
+    def read_rows(self, ids: Array, *, fusible: bool = True) -> Array:
+        """`[*ids.shape, ...]`, with zeros for ids out of range. For the hint see `gather_rows`."""
+
+    def sum_rows(
+        self, ids: Array, bags: Array, weights: Array | None, num_bags: int, dtype: np.dtype
+    ) -> Array:
+        """`out[bags[k]] += weights[k] * rows[ids[k]]`. An id or a bag out of range adds nothing."""
+
+    def update_rows(
+        self, update: RowUpdate, gradient: Array | IndexedSlices, state: Sequence[Array]
+    ) -> "tuple[Table | Array, list[Array]]":
+        """Updates the touched rows. Returns what takes the table's place, and the new state."""
+
+
+TableLike: TypeAlias = ArrayLike | Table
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ArrayTable:
+    """A plain array as a `Table`."""
+
+    array: Array
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def read_rows(self, ids: Array, *, fusible: bool = True) -> Array:
+        return gather_rows(self.array, ids, fusible)
+
+    def sum_rows(
+        self, ids: Array | None, bags: Array, weights: Array | None, num_bags: int, dtype: np.dtype
+    ) -> Array:
+        """`ids` of None reads row k for slot k."""
+        return spmm(weights, summable_as(self.array, dtype), Pattern(bags, ids), num_bags, dtype)
+
+    def update_rows(
+        self, update: RowUpdate, gradient: Array | IndexedSlices, state: Sequence[Array]
+    ) -> tuple[Array, list[Array]]:
+        arrays = [self.array, *state]
+        if isinstance(gradient, IndexedSlices):
+            arrays = update_rows(update, arrays, gradient._terms)
+        elif gradient.ndim:
+            arrays = update_all_rows(update, arrays, gradient)
+        else:  # A scalar is one row.
+            arrays = [
+                x[0] for x in update_all_rows(update, [x[None] for x in arrays], gradient[None])
+            ]
+        return arrays[0], arrays[1:]
+
+
+def is_table(x: object) -> bool:
+    """For `is_leaf`. An array is a leaf anyway."""
+    return isinstance(x, Table)
+
+
+def as_table(value: TableLike, name: str, min_rank: int = 1) -> Table:
+    if not isinstance(value, Array) and isinstance(
+        value, Table
+    ):  # The first test is the quick one.
+        return value
+    return ArrayTable(as_dense(value, name, min_rank))
