@@ -9,6 +9,7 @@ from typing import Any, get_args
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike, DTypeLike
 from jsparse._core.checks import as_dense, require_choice
 from jsparse._core.indexing import as_indices
 from jsparse._core.tensor import SparseTensor
@@ -50,7 +51,7 @@ class EmbeddingBag(nnx.Module):
         features: int,
         *,
         combiner: Combiner = "mean",
-        param_dtype: Any = np.float32,
+        param_dtype: DTypeLike = np.float32,
         embedding_init: Callable[..., Array] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -60,7 +61,9 @@ class EmbeddingBag(nnx.Module):
         self.embedding = nnx.Param(initializer(rngs.params(), shape, param_dtype))
         self.combiner = combiner
 
-    def __call__(self, ids: Any, weights: Any = None) -> Array:
+    def __call__(
+        self, ids: SparseTensor | ArrayLike, weights: SparseTensor | ArrayLike | None = None
+    ) -> Array:
         """`ids` is a `SparseTensor`, or `[batch, length]` padded with -1. `weights` is alike."""
         if not isinstance(ids, SparseTensor):
             ids = SparseTensor.from_padded(as_indices(ids, "ids"))
@@ -91,7 +94,9 @@ class EmbeddingCollection(nnx.Module):
         self.tables = nnx.Param(collection.init(rngs.params()))
 
     def __call__(
-        self, ids: Mapping[str, Any], weights: Mapping[str, Any] | None = None
+        self,
+        ids: Mapping[str, SparseTensor | ArrayLike],
+        weights: Mapping[str, SparseTensor | ArrayLike] | None = None,
     ) -> dict[str, Array]:
         """See `TableCollection.lookup`."""
         return self.collection.lookup(self.tables.get_value(), ids, weights)
@@ -110,7 +115,7 @@ class Linear(nnx.Linear):
         (2, 3)
     """
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Array:
+    def __call__(self, inputs: SparseTensor | Array, *args: Any, **kwargs: Any) -> Array:
         if not isinstance(inputs, SparseTensor):
             return super().__call__(inputs, *args, **kwargs)
         if args or kwargs:

@@ -3,6 +3,7 @@
 After adding a name or an argument, run this file to write the list anew.
 """
 
+import ast
 import functools
 import importlib
 import inspect
@@ -79,6 +80,19 @@ def test_signatures_are_the_listed_ones(module_name):
 def test_every_function_has_an_example(module_name):
     functions = {k: x for k, x in public_objects(module_name).items() if not inspect.isclass(x)}
     assert [name for name, x in functions.items() if ">>>" not in x.__doc__] == []
+
+
+def test_no_argument_is_typed_as_anything(module_name):
+    """An alias such as `PyTree` at least tells the reader what is meant."""
+    functions = [x for x in public_objects(module_name).values() if not inspect.isclass(x)]
+    signatures = [ast.parse(inspect.getsource(inspect.unwrap(x))).body[0] for x in functions]
+    untyped = [
+        f"{function.name}({argument.arg})"
+        for function in signatures
+        for argument in (*function.args.args, *function.args.kwonlyargs)
+        if re.search(r"\bAny\b", ast.unparse(argument.annotation))
+    ]
+    assert untyped == []
 
 
 def test_every_op_is_exported():

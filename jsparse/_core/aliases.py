@@ -28,5 +28,8 @@ AxisName: TypeAlias = Hashable
 # Nested containers of arrays, which Python's types cannot describe.
 PyTree: TypeAlias = Any
 SameTree = TypeVar("SameTree")
-# pyarrow is optional, and declares no types.
+
+# The libraries of these declare no types.
+TreeDef: TypeAlias = Any
 ArrowArray: TypeAlias = Any
+ScipyMatrix: TypeAlias = Any

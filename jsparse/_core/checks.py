@@ -2,20 +2,21 @@
 
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import SupportsIndex
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import AnyArray, ArrayLike, AxisOrAxes
 from jsparse._core.indexing import all_in_range, as_array, as_indices, is_concrete
 from jsparse._core.mesh import explicit_mesh
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
 
 
-def require_sparse(value: Any, name: str) -> SparseTensor:
+def require_sparse(value: object, name: str) -> SparseTensor:
     if not isinstance(value, SparseTensor):
         raise TypeError(
             f"`{name}` must be a SparseTensor, but is a {type(value).__name__}. Make one with "
@@ -24,12 +25,14 @@ def require_sparse(value: Any, name: str) -> SparseTensor:
     return value
 
 
-def require_rank(value: Any, name: str, min_rank: int) -> None:
+def require_rank(value: Array | SparseTensor, name: str, min_rank: int) -> None:
     if value.ndim < min_rank:
         raise ValueError(f"`{name}` has shape {value.shape}, but needs rank {min_rank} or more.")
 
 
-def require_same_shape(a: Any, b: Any, a_name: str, b_name: str) -> None:
+def require_same_shape(
+    a: Array | SparseTensor, b: Array | SparseTensor, a_name: str, b_name: str
+) -> None:
     if a.shape != b.shape:
         raise ValueError(
             f"`{a_name}` has shape {a.shape} and `{b_name}` has shape {b.shape}, but they must be "
@@ -37,12 +40,14 @@ def require_same_shape(a: Any, b: Any, a_name: str, b_name: str) -> None:
         )
 
 
-def require_real(value: Any, name: str) -> None:
+def require_real(value: Array | SparseTensor, name: str) -> None:
     if jnp.issubdtype(value.dtype, jnp.complexfloating):
         raise TypeError(f"`{name}` has dtype {value.dtype}, which has no order. Take `abs` first.")
 
 
-def as_dense(value: Any, name: str, min_rank: int = 0) -> Array:
+def as_dense(
+    value: ArrayLike | SparseTensor | IndexedSlices, name: str, min_rank: int = 0
+) -> Array:
     if isinstance(value, SparseTensor | IndexedSlices):
         raise TypeError(
             f"`{name}` must be a dense array, but is a {type(value).__name__}. "
@@ -53,13 +58,13 @@ def as_dense(value: Any, name: str, min_rank: int = 0) -> Array:
     return array
 
 
-def as_scalar(value: Any, name: str) -> Array:
+def as_scalar(value: ArrayLike | SparseTensor | IndexedSlices, name: str) -> Array:
     if (array := as_dense(value, name)).ndim:
         raise ValueError(f"`{name}` has shape {array.shape}, but must be a scalar.")
     return array
 
 
-def as_size(value: Any, name: str) -> int:
+def as_size(value: SupportsIndex, name: str) -> int:
     """A static, non-negative integer."""
     try:
         size = operator.index(value)
@@ -73,7 +78,7 @@ def as_size(value: Any, name: str) -> int:
     return size
 
 
-def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
+def as_axis(axis: SupportsIndex, rank: int, name: str = "axis") -> int:
     """An axis from 0 up to `rank`, which may be given counted from the end."""
     if not -rank <= operator.index(axis) < rank:
         raise ValueError(
@@ -82,19 +87,19 @@ def as_axis(axis: Any, rank: int, name: str = "axis") -> int:
     return operator.index(axis) % rank
 
 
-def as_axes(axes: Any, rank: int, name: str = "axis") -> tuple[int, ...]:
+def as_axes(axes: AxisOrAxes, rank: int, name: str = "axis") -> tuple[int, ...]:
     """One axis or several, in order and without repeats."""
     if not is_concrete(axes):
         raise TypeError(f"`{name}` sets a shape, so it must be known outside jit. Mark it static.")
     return tuple(sorted({as_axis(axis, rank, name) for axis in np.ravel(axes)}))
 
 
-def require_choice(value: Any, choices: Collection[str], name: str) -> None:
+def require_choice(value: object, choices: Collection[str | None], name: str) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` is {value!r}, but must be one of {list(choices)}.")
 
 
-def as_ids(data: Any, bound: int, name: str, limit: str) -> Array:
+def as_ids(data: ArrayLike, bound: int, name: str, limit: str) -> Array:
     """Ids below `bound`, which `limit` describes. A negative id is padding.
 
     A too-large id raises if it is concrete. If it is traced, checkify can report it.
@@ -118,11 +123,18 @@ def ids_of(tensor: SparseTensor, bound: int, name: str, limit: str) -> Array:
     return ids
 
 
-def aligned_values(values: Any, name: str, tensor: SparseTensor, tensor_name: str) -> Array:
+def aligned_values(
+    values: ArrayLike | SparseTensor, name: str, tensor: SparseTensor, tensor_name: str
+) -> Array:
     """A value for each slot of `tensor`, from an array or from a tensor with the same slots."""
-    is_sparse = isinstance(values, SparseTensor)
-    array = values.values if is_sparse else as_dense(values, name)
-    if array.shape != (tensor.capacity,) or (is_sparse and not _have_same_slots(tensor, values)):
+    if isinstance(values, SparseTensor):
+        array, is_aligned = (
+            values.values,
+            values.capacity == tensor.capacity and _have_same_slots(tensor, values),
+        )
+    else:
+        array, is_aligned = as_dense(values, name), True
+    if array.shape != (tensor.capacity,) or not is_aligned:
         raise ValueError(
             f"`{name}` must have the same slots as `{tensor_name}`, in the same order: capacity "
             f"{tensor.capacity} and shape {tensor.shape}. Make it with {tensor_name}.with_values."
@@ -145,7 +157,7 @@ def _refuse_large_ids(ids: np.ndarray, bound: int, name: str, limit: str) -> Non
         )
 
 
-def _shown_to_checkify(ids: Array, counted: Any, bound: int) -> Array:
+def _shown_to_checkify(ids: Array, counted: AnyArray | bool, bound: int) -> Array:
     """Looks the largest id up in a table of width zero, which compiles to nothing."""
     if not 0 < bound <= np.iinfo(ids.dtype).max:
         return ids

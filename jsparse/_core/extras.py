@@ -1,12 +1,12 @@
 """Imports the packages of the `io` extra when they are first needed."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 _DISTRIBUTIONS = {"farmhash": "pyfarmhash", "google": "protobuf", "sklearn": "scikit-learn"}
 
 
-def require(module: str) -> Any:
+def require(module: str) -> ModuleType:
     """The module, or an `ImportError` that says how to install it."""
     try:
         return importlib.import_module(module)

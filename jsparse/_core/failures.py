@@ -1,13 +1,14 @@
 """Failures that depend on data, and so may only show while a compiled function runs."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import Scalar
 from jsparse._core.checks import require_choice
 from jsparse._core.indexing import is_concrete
 from jsparse._core.mesh import vary_alike
@@ -18,7 +19,7 @@ Result = TypeVar("Result")
 
 
 def guard(
-    result: Result, failed: Array, on_error: OnError, message: Callable[..., str], *details: Any
+    result: Result, failed: Array, on_error: OnError, message: Callable[..., str], *details: Scalar
 ) -> Result:
     """Returns `result`, a pytree, unless the boolean scalar `failed` is true.
 

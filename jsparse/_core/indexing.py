@@ -1,16 +1,18 @@
 """Index arrays: converting them without loss, and reading rows with padding as zeros."""
 
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, SameArray, Scalar, Shape
+
 PADDING = -1
 
 
-def is_concrete(*arrays: Any) -> bool:
+def is_concrete(*arrays: PyTree) -> bool:
     """Whether NumPy can read these arrays or lists: none is traced or partly on another host."""
     return not any(
         isinstance(x, jax.core.Tracer)
@@ -19,7 +21,7 @@ def is_concrete(*arrays: Any) -> bool:
     )
 
 
-def as_array(data: Any, name: str) -> Array:
+def as_array(data: ArrayLike, name: str) -> Array:
     """Like `jnp.asarray`, but refuses host integers that JAX's dtype would truncate."""
     if isinstance(data, Array):
         return data
@@ -31,7 +33,7 @@ def as_array(data: Any, name: str) -> Array:
     return jnp.asarray(data if isinstance(data, int | float | complex) else host)
 
 
-def require_fit(integers: np.ndarray, dtype: Any, name: str) -> None:
+def require_fit(integers: np.ndarray, dtype: DTypeLike, name: str) -> None:
     """Raises unless `dtype` can hold all of these host integers."""
     if np.can_cast(integers.dtype, dtype) or integers.size == 0:
         return
@@ -44,7 +46,7 @@ def require_fit(integers: np.ndarray, dtype: Any, name: str) -> None:
             )
 
 
-def as_indices(data: Any, name: str) -> Array:
+def as_indices(data: ArrayLike, name: str) -> Array:
     """Integers of any kind as int32 or int64. Unsigned ones that do not fit stay out of range."""
     if isinstance(data, list | tuple) and not jax.tree.leaves(data):
         data = np.asarray(data, np.int32)
@@ -53,7 +55,7 @@ def as_indices(data: Any, name: str) -> Array:
         raise TypeError(
             f"`{name}` must hold integers, but has dtype {array.dtype}. Convert it with astype."
         )
-    dtype: Any = np.dtype(np.int64 if array.dtype.itemsize == 8 else np.int32)
+    dtype: np.dtype = np.dtype(np.int64 if array.dtype.itemsize == 8 else np.int32)
     if array.dtype == dtype:
         return array
     if not np.can_cast(array.dtype, dtype):
@@ -63,20 +65,22 @@ def as_indices(data: Any, name: str) -> Array:
     return array.astype(dtype)
 
 
-def in_range(ids: Any, bound: int) -> Any:
+def in_range(ids: SameArray, bound: int) -> SameArray:
     """`0 <= ids < bound`, also for a bound that the ids' dtype cannot hold."""
     return ids >= 0 if bound > np.iinfo(ids.dtype).max else (ids >= 0) & (ids < bound)
 
 
-def all_in_range(indices: Any, shape: tuple[int, ...]) -> Any:
+def all_in_range(indices: SameArray, shape: Shape) -> SameArray:
     """For `[slots, rank]` coordinates, which slots lie inside `shape`."""
-    inside = np.ones(indices.shape[:-1], bool) if not shape else in_range(indices[..., 0], shape[0])
+    if not shape:
+        return cast(SameArray, np.ones(indices.shape[:-1], bool))
+    inside = in_range(indices[..., 0], shape[0])
     for axis in range(1, len(shape)):
         inside = inside & in_range(indices[..., axis], shape[axis])
     return inside
 
 
-def along_rows(vector: Array, like: Any) -> Array:
+def along_rows(vector: Array, like: Array) -> Array:
     """Appends axes of length one, so that `vector` broadcasts against the rows of `like`."""
     return jnp.expand_dims(vector, tuple(range(vector.ndim, like.ndim)))
 
@@ -88,7 +92,7 @@ def read_rows(x: Array, ids: Array) -> Array:
     return x.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def take_rows(x: Array, ids: Array, fill: Any = 0) -> Array:
+def take_rows(x: Array, ids: Array, fill: Scalar = 0) -> Array:
     """`x[ids]`, with `fill` for negative and too-large ids."""
     if x.shape[0] == 0:
         return jnp.full((*ids.shape, *x.shape[1:]), fill, x.dtype)
@@ -107,7 +111,7 @@ def write_rows(x: Array, ids: Array, rows: Array) -> Array:
     return at.set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
-def flatten_coordinates(indices: Array, shape: tuple[int, ...]) -> Array:
+def flatten_coordinates(indices: Array, shape: Shape) -> Array:
     """Row-major positions of `[slots, rank]` coordinates; -1 for padding."""
     size = int(np.prod(shape, dtype=object))
     if size - 1 > np.iinfo(indices.dtype).max:
@@ -121,7 +125,7 @@ def flatten_coordinates(indices: Array, shape: tuple[int, ...]) -> Array:
     return jnp.where(all_in_range(indices, shape), flat, PADDING)
 
 
-def accumulator_dtype(dtype: Any) -> np.dtype:
+def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype in which sums of `dtype` are kept: float32 for narrower floats."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
     return np.dtype(np.float32 if is_narrow else dtype)
@@ -132,7 +136,7 @@ def summable_as(x: Array, dtype: np.dtype) -> Array:
     return x if accumulator_dtype(x.dtype) == accumulator_dtype(dtype) else x.astype(dtype)
 
 
-def float_dtype(dtype: Any) -> np.dtype:
+def float_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype of a quotient of values of `dtype`."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return np.dtype(dtype)

@@ -2,31 +2,32 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, NamedSharding, P, lax
+from jax.sharding import AbstractMesh, Mesh
 
-from jsparse._core.aliases import PyTree
+from jsparse._core.aliases import DTypeLike, PyTree, SameTree, Shape, Shaped
 from jsparse._core.indexing import PADDING
 
 # The mesh axes over which one dimension of an array is split.
-MeshAxes = tuple[Any, ...]
+MeshAxes = tuple[str, ...]
 
 
-def _sharding_of(x: Any) -> Any:
+def _sharding_of(x: Shaped) -> NamedSharding:
     return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding
 
 
-def explicit_mesh(*operands: Any) -> Any:
+def explicit_mesh(*operands: PyTree) -> AbstractMesh | Mesh | None:
     """The mesh of these pytrees of arrays or types, if it has explicit axes; otherwise None."""
     meshes = (_sharding_of(x).mesh for x in jax.tree.leaves(operands))
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
-def axes_of(x: Any) -> list[MeshAxes]:
+def axes_of(x: Shaped) -> list[MeshAxes]:
     """How each dimension of an array or a type is split."""
     spec = _sharding_of(x).spec
     return [() if names is None else tuple(jax.tree.leaves(names)) for names in spec]
@@ -36,11 +37,16 @@ def spec_of(*dimensions: MeshAxes) -> P:
     return P(*(names or None for names in dimensions))
 
 
-def count_shards(mesh: Any, axes: MeshAxes) -> int:
-    return math.prod(mesh.shape[name] for name in axes)
+def count_shards(mesh: AbstractMesh | Mesh | None, axes: MeshAxes) -> int:
+    return math.prod(mesh.shape[name] for name in axes) if mesh else 1
 
 
-def result_type(shape: tuple[int, ...], dtype: Any, mesh: Any, *dimensions: MeshAxes) -> Any:
+def result_type(
+    shape: Shape,
+    dtype: DTypeLike,
+    mesh: AbstractMesh | Mesh | None,
+    *dimensions: MeshAxes,
+) -> jax.ShapeDtypeStruct:
     sharding = mesh and NamedSharding(mesh, spec_of(*dimensions))
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
@@ -65,16 +71,16 @@ def gathered_for(table: PyTree, slots: Array) -> Array:
     return split_as(slots, tuple(name for name in axes_of(slots)[0] if name not in taken))
 
 
-def whole(tree: Any) -> Any:
+def whole(tree: SameTree) -> SameTree:
     """The same arrays, whole on every device."""
     return jax.tree.map(split_as, tree)
 
 
 def on_each_device(
-    function: Callable[..., Any], specs: Any, result_specs: Any, *operands: Any
-) -> Any:
+    function: Callable[..., SameTree], specs: PyTree, result_specs: PyTree, *operands: PyTree
+) -> SameTree:
     """Calls `function` on each device's share of the operands. `specs` is a prefix of those."""
-    mesh = explicit_mesh(operands)
+    mesh = cast(AbstractMesh, explicit_mesh(operands))
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
@@ -96,12 +102,12 @@ def own_rows(ids: Array, axes: MeshAxes, length: int) -> Array:
     return jnp.where(ids // length == shard, ids % length, PADDING)
 
 
-def varying_axes(x: Any) -> frozenset[Any]:
+def varying_axes(x: Array) -> frozenset[str]:
     """The axes of an enclosing `shard_map` along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying
 
 
-def vary_alike(arrays: Sequence[Any]) -> list[Any]:
+def vary_alike(arrays: Sequence[Array]) -> list[Array]:
     """In `shard_map` operands must vary alike. The cast transposes to the sum that is needed."""
     axes = frozenset().union(*map(varying_axes, arrays))
     missing = [tuple(sorted(axes - varying_axes(x))) for x in arrays]

@@ -1,21 +1,26 @@
 """A JAX primitive over pytrees. Nothing else registers rules with JAX's interpreters."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 import jax
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
-from jsparse._core.aliases import PyTree
-from jsparse._core.implementation import requested_implementation, use_implementation
+from jsparse._core.aliases import PyTree, TreeDef
+from jsparse._core.implementation import (
+    Implementation,
+    requested_implementation,
+    use_implementation,
+)
 from jsparse._core.mesh import axes_of, explicit_mesh, on_each_device, split_as, vary_alike
 
 # Takes the platform's name, then the kernel's own operands and parameters.
-Version = Callable[..., Any]
+Version = Callable[..., PyTree]
 
 
 class TreePrimitive:
@@ -37,7 +42,7 @@ class TreePrimitive:
         self.primitive = Primitive(f"jsparse_{name}")
         self.primitive.multiple_results = True
         self._result_types, self._xla = result_types, xla
-        self._on_mesh: Callable[..., Any] = _on_whole_operands
+        self._on_mesh: Callable[..., PyTree] = _on_whole_operands
         self.primitive.def_impl(self._run_eagerly)
         self.primitive.def_abstract_eval(self._abstract_eval)
         for platform in (None, "cpu", "cuda", "tpu"):
@@ -46,7 +51,7 @@ class TreePrimitive:
             mlir.register_lowering(self.primitive, lower, platform, cacheable=not calls_host)
         self.define_batching(self._batch_in_a_loop)
 
-    def __call__(self, *operands: Any, **params: Any) -> Any:
+    def __call__(self, *operands: PyTree, **params: Any) -> PyTree:
         leaves, tree = jax.tree.flatten(operands)
         leaves = vary_alike(leaves)
         implementation = requested_implementation()
@@ -54,13 +59,15 @@ class TreePrimitive:
         types = self._result_types(*jax.tree.unflatten(tree, map(jax.typeof, leaves)), **params)
         return jax.tree.unflatten(jax.tree.structure(types), results)
 
-    def define_batching(self, rule: Callable[..., Any]) -> None:
+    def define_batching(self, rule: Callable[..., PyTree]) -> None:
         """`rule(size, operands, batched, **params)` returns results with a leading batch axis.
 
         `batched` has a boolean for each operand array, true if it has a leading batch axis.
         """
 
-        def batch(axis: Any, leaves: Any, dims: Any, **params: Any) -> Any:
+        def batch(
+            axis: Any, leaves: Sequence[Array], dims: Sequence[int | None], **params: Any
+        ) -> tuple[list[Array], Sequence[int | None]]:
             if all(dim is None for dim in dims):
                 results = self.primitive.bind(*leaves, **params)
                 return results, [None] * len(results)
@@ -76,7 +83,7 @@ class TreePrimitive:
 
         batching.fancy_primitive_batchers[self.primitive] = batch
 
-    def define_sharding(self, rule: Callable[..., Any]) -> None:
+    def define_sharding(self, rule: Callable[..., PyTree]) -> None:
         """`rule(run, *operands, **params)` spreads the work over an explicit mesh.
 
         Inside `on_each_device` it calls `run` like the kernel. The rule is applied when lowering,
@@ -91,7 +98,9 @@ class TreePrimitive:
         cotangent of operand `which`, and gets that operand's type in place of its value.
         """
 
-        def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        def jvp(
+            primals: Sequence[Array], tangents: Sequence[Array], **params: Any
+        ) -> tuple[list[Array], list[Array]]:
             terms = [
                 self.primitive.bind(*primals[:i], tangent, *primals[i + 1 :], **params)[0]
                 for i, tangent in enumerate(tangents)
@@ -99,8 +108,10 @@ class TreePrimitive:
             ]
             return self.primitive.bind(*primals, **params), [functools.reduce(lax.add, terms)]
 
-        def transposed(cotangents: Any, *leaves: Any, tree: Any, **params: Any) -> Any:
-            results: list[Any] = [None] * len(leaves)
+        def transposed(
+            cotangents: Sequence[Array], *leaves: Any, tree: TreeDef, **params: Any
+        ) -> list[Array | None]:
+            results: list[Array | None] = [None] * len(leaves)
             if type(cotangents[0]) is ad.Zero:
                 return results
             (leaf,) = (i for i, x in enumerate(leaves) if ad.is_undefined_primal(x))
@@ -114,11 +125,13 @@ class TreePrimitive:
         ad.primitive_jvps[self.primitive] = jvp
         ad.primitive_transposes[self.primitive] = transposed
 
-    def define_derivative_as(self, equivalent: Callable[..., Any]) -> None:
+    def define_derivative_as(self, equivalent: Callable[..., PyTree]) -> None:
         """Differentiates `equivalent(*operands, **params)`, which is plain JAX, instead."""
 
-        def jvp(primals: Any, tangents: Any, *, tree: Any, **params: Any) -> Any:
-            def flat(*leaves: Any) -> list[Array]:
+        def jvp(
+            primals: Sequence[Array], tangents: Sequence[Array], *, tree: TreeDef, **params: Any
+        ) -> tuple[list[Array], list[Array]]:
+            def flat(*leaves: Array) -> list[Array]:
                 return self._spread(equivalent, tree.unflatten(leaves), params)
 
             with use_implementation(params.pop("implementation")):
@@ -126,13 +139,17 @@ class TreePrimitive:
 
         ad.primitive_jvps[self.primitive] = jvp
 
-    def _spread(self, run: Callable[..., Any], operands: Any, params: Any) -> list[Array]:
+    def _spread(
+        self, run: Callable[..., PyTree], operands: PyTree, params: dict[str, Any]
+    ) -> list[Array]:
         if explicit_mesh(operands):
             run = functools.partial(self._on_mesh, run)
         return jax.tree.leaves(run(*operands, **params))
 
-    def _batch_in_a_loop(self, size: int, operands: Any, batched: Any, **params: Any) -> Any:
-        def one(i: Array) -> Any:
+    def _batch_in_a_loop(
+        self, size: int, operands: PyTree, batched: PyTree, **params: Any
+    ) -> PyTree:
+        def one(i: Array) -> PyTree:
             picked = jax.tree.map(lambda x, mapped: x[i] if mapped else x, operands, batched)
             return self(*picked, **params)
 
@@ -144,11 +161,17 @@ class TreePrimitive:
             return jax.tree.map(lambda x: jax.numpy.zeros((0, *x.shape), x.dtype), types)
         return lax.map(one, jax.numpy.arange(size, dtype="int32"))
 
-    def _run_eagerly(self, *leaves: Array, **params: Any) -> Any:
+    def _run_eagerly(self, *leaves: Array, **params: Any) -> list[Array]:
         with jax.disable_jit(False):
             return _bind_under_jit(self.primitive, tuple(params.items()), *leaves)
 
-    def _abstract_eval(self, *avals: Any, tree: Any, implementation: Any, **params: Any) -> Any:
+    def _abstract_eval(
+        self,
+        *avals: ShapedArray,
+        tree: TreeDef,
+        implementation: Implementation | None,
+        **params: Any,
+    ) -> list[ShapedArray]:
         types = jax.tree.leaves(self._result_types(*tree.unflatten(avals), **params))
         sharding = max((x.sharding for x in avals), key=lambda x: len(x.mesh.axis_names))
         return [
@@ -167,9 +190,16 @@ class TreePrimitive:
         return self._xla
 
     def _lower(
-        self, platform: str, ctx: Any, *values: Any, tree: Any, implementation: Any, **params: Any
-    ) -> Any:
-        version = functools.partial(self._choose(platform, implementation, ctx.avals_in), platform)
+        self,
+        platform: str,
+        ctx: mlir.LoweringRuleContext,
+        *values: ir.Value,
+        tree: TreeDef,
+        implementation: Implementation | None,
+        **params: Any,
+    ) -> Sequence[ir.Value]:
+        types = cast(Sequence[ShapedArray], ctx.avals_in)
+        version = functools.partial(self._choose(platform, implementation, types), platform)
 
         def flat(*leaves: Array) -> list[Array]:
             with use_implementation(implementation):
@@ -177,14 +207,16 @@ class TreePrimitive:
 
         # Inside `shard_map`, each device just runs the version on what it has.
         local = jax.sharding.ManualAxisType()
-        avals = [aval.update(manual_axis_type=local) for aval in ctx.avals_in]
+        avals = [aval.update(manual_axis_type=local) for aval in types]
         return mlir.lower_fun(flat, multiple_results=True)(ctx.replace(avals_in=avals), *values)
 
 
-def _on_whole_operands(run: Callable[..., Any], *operands: Any, **params: Any) -> Any:
+def _on_whole_operands(run: Callable[..., PyTree], *operands: PyTree, **params: Any) -> PyTree:
     return on_each_device(functools.partial(run, **params), jax.P(), jax.P(), *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _bind_under_jit(primitive: Primitive, params: Any, *leaves: Array) -> Any:
+def _bind_under_jit(
+    primitive: Primitive, params: tuple[tuple[str, Hashable], ...], *leaves: Array
+) -> list[Array]:
     return primitive.bind(*leaves, **dict(params))

@@ -6,7 +6,6 @@ turns into the callback only once all transformations are done.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
+from jsparse._core.aliases import PyTree, Shaped
 from jsparse._core.mesh import whole
 from jsparse._core.primitive import TreePrimitive
 
@@ -25,7 +25,9 @@ def raise_if(failed: Array, message: Message, details: list[Array]) -> Array:
     return _primitive(failed, details, message=message)
 
 
-def _result_type(failed: Any, details: Any, *, message: Message) -> jax.ShapeDtypeStruct:
+def _result_type(
+    failed: Shaped, details: list[Shaped], *, message: Message
+) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((), bool)
 
 
@@ -40,7 +42,7 @@ def _through_host(platform: str, failed: Array, details: list[Array], *, message
     return lax.cond(failed, report, lambda: failed)
 
 
-def _batch(size: int, operands: Any, batched: Any, *, message: Message) -> Array:
+def _batch(size: int, operands: PyTree, batched: PyTree, *, message: Message) -> Array:
     """Reports the first example that failed."""
     failed = jnp.broadcast_to(operands[0], (size,))
     if size == 0:

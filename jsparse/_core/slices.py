@@ -1,8 +1,8 @@
 """`IndexedSlices`: some rows of an array, which is what a table's gradient is."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.extend.random import define_prng_impl
 from jax.tree_util import GetAttrKey
 
+from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Scalar, Shape
 from jsparse._core.indexing import (
     PADDING,
     accumulator_dtype,
@@ -43,7 +44,7 @@ class RowTerms(NamedTuple):
             return rows
         return (rows.astype(self.weights.dtype) * along_rows(self.weights, rows)).astype(rows.dtype)
 
-    def rows_at(self, slots: Array, dtype: Any) -> Array:
+    def rows_at(self, slots: Array, dtype: DTypeLike) -> Array:
         """The terms of these slots, computed in `dtype`. Those of padding hold anything."""
         sources = slots if self.sources is None else read_rows(self.sources, slots)
         rows = read_rows(self.values, sources).astype(dtype)
@@ -99,14 +100,14 @@ class IndexedSlices:
         [ 0. 33.  0.]
     """
 
-    dense_shape: tuple[int, ...]
+    dense_shape: Shape
     # The sealed ids, values, sources, weights and unit. Scaling every float leaf would scale
     # values and weights both; it scales the unit as well, which the weights are divided by.
-    _leaves: tuple[Any, ...]
+    _leaves: tuple[PyTree, ...]
 
     __array_ufunc__ = None
 
-    def __init__(self, values: Any, indices: Any, dense_shape: Sequence[int]) -> None:
+    def __init__(self, values: ArrayLike, indices: ArrayLike, dense_shape: Sequence[int]) -> None:
         shape = as_shape(dense_shape)
         ids, values = as_indices(indices, "indices"), as_array(values, "values")
         if not shape or ids.ndim != 1 or values.shape != (*ids.shape, *shape[1:]):
@@ -123,7 +124,7 @@ class IndexedSlices:
         vars(self).update(dense_shape=shape, _leaves=(_seal(ids), values, None, None, None))
 
     @classmethod
-    def _from_terms(cls, terms: RowTerms, dense_shape: tuple[int, ...]) -> Self:
+    def _from_terms(cls, terms: RowTerms, dense_shape: Shape) -> Self:
         unit = None if terms.weights is None else jnp.ones((), terms.weights.dtype)
         return cls.tree_unflatten(dense_shape, (_seal(terms.ids), *terms[1:], unit))
 
@@ -148,13 +149,15 @@ class IndexedSlices:
         terms = self._terms
         if terms.sources is None and terms.weights is None:
             return terms.values
-        expand: Any = functools.partial(_expand, num_rows=self.dense_shape[0])
+        expand: Callable[[RowTerms], Array] = functools.partial(
+            _expand, num_rows=self.dense_shape[0]
+        )
         for _ in terms.ids.shape[:-1]:
             expand = jax.vmap(expand)
         return expand(terms)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         """The same as `dense_shape`."""
         return self.dense_shape
 
@@ -173,22 +176,26 @@ class IndexedSlices:
         """The number of slots, padding included."""
         return self._leaves[0].shape[-1]
 
-    def _map_values(self, linear: Any) -> Self:
+    def _map_values(self, linear: Callable[[Array], Array]) -> Self:
         sealed, values, *rest = self._leaves
         return self.tree_unflatten(self.dense_shape, (sealed, linear(values), *rest))
 
     def __neg__(self) -> Self:
         return self._map_values(jnp.negative)
 
-    def __mul__(self, scalar: Any) -> Self:
+    def __mul__(self, scalar: Scalar) -> Self:
         return self._map_values(lambda values: values * _require_scalar(scalar))
 
     __rmul__ = __mul__
 
-    def __truediv__(self, scalar: Any) -> Self:
+    def __truediv__(self, scalar: Scalar) -> Self:
         return self._map_values(lambda values: values / _require_scalar(scalar))
 
-    def __add__(self, other: Any) -> Any:
+    @overload
+    def __add__(self, other: Self | int) -> Self: ...
+    @overload
+    def __add__(self, other: Array) -> Array: ...
+    def __add__(self, other: "IndexedSlices | Array | int") -> "IndexedSlices | Array":
         if isinstance(other, int) and other == 0:  # Where `sum` starts.
             return self
         if getattr(other, "shape", None) != self.dense_shape:
@@ -205,19 +212,25 @@ class IndexedSlices:
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> Any:
+    @overload
+    def __sub__(self, other: Self) -> Self: ...
+    @overload
+    def __sub__(self, other: Array) -> Array: ...
+    def __sub__(self, other: "IndexedSlices | Array") -> "IndexedSlices | Array":
         return self + -other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: Array) -> Array:
         return -self + other
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"IndexedSlices are immutable, so `{name}` cannot be set.")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "IndexedSlices are never made dense in silence. Call jsparse.to_dense(slices)."
-        )
+    if not TYPE_CHECKING:  # Type checkers would take it for an `ArrayLike`.
+
+        def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+            raise TypeError(
+                "IndexedSlices are never made dense in silence. Call jsparse.to_dense(slices)."
+            )
 
     def __repr__(self) -> str:
         sealed, values = self._leaves[:2]
@@ -228,14 +241,14 @@ class IndexedSlices:
             text += f", indices={np.array2string(np.asarray(ids), threshold=12, separator=', ')}"
         return f"IndexedSlices({text})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], Shape]:
         return self._leaves, self.dense_shape
 
-    def tree_flatten_with_keys(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    def tree_flatten_with_keys(self) -> tuple[tuple[PyTree, ...], Shape]:
         return tuple(zip(_KEYS, self._leaves, strict=True)), self.dense_shape
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...], children: Sequence[Any]) -> Self:
+    def tree_unflatten(cls, shape: Shape, children: Sequence[PyTree]) -> Self:
         sealed, *rest = children
         if _is_restored_key(sealed):
             sealed = _as_sealed(jax.random.key_data(sealed))
@@ -247,12 +260,12 @@ class IndexedSlices:
 _KEYS = tuple(map(GetAttrKey, ("indices", "values", "sources", "weights", "unit")))
 
 
-def is_slices(x: Any) -> bool:
+def is_slices(x: object) -> bool:
     """For `is_leaf`."""
     return isinstance(x, IndexedSlices)
 
 
-def _require_scalar(scalar: Any) -> Any:
+def _require_scalar(scalar: Scalar) -> Scalar:
     if is_slices(scalar) or jnp.ndim(scalar) != 0:
         raise TypeError(
             "IndexedSlices can only be multiplied or divided by a scalar. For anything else, "
@@ -267,7 +280,7 @@ def _expand(terms: RowTerms, num_rows: int) -> Array:
     return jnp.where(along_rows(in_range(terms.ids, num_rows), rows), rows, jnp.zeros_like(rows))
 
 
-def _refuse(*args: Any) -> NoReturn:
+def _refuse(*args: object) -> NoReturn:
     raise TypeError("These are the ids of IndexedSlices, not a random key.")
 
 
@@ -295,9 +308,10 @@ def _as_sealed(words: Array) -> Array:
     return jax.random.wrap_key_data(words, impl=_SEALS[words.shape[-1]])
 
 
-def _is_restored_key(leaf: Any) -> bool:
-    is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return is_key and "IndexedSlices" not in leaf.dtype.name
+def _is_restored_key(leaf: object) -> bool:
+    if not (isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)):
+        return False
+    return "IndexedSlices" not in leaf.dtype.name
 
 
 @jax.jit

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import PyTree
 from jsparse._core.indexing import is_concrete
 from jsparse._core.tensor import SparseTensor, holds_strings, refuse_strings
 
@@ -15,17 +16,17 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> TypeGuard[SparseTensor]:
     """For `is_leaf`."""
     return isinstance(x, SparseTensor)
 
 
-def is_text(x: Any) -> bool:
+def is_text(x: object) -> TypeGuard[SparseTensor]:
     """Whether this is a tensor of strings."""
     return is_sparse(x) and holds_strings(x.values)
 
 
-def as_strings(data: Any) -> np.ndarray | None:
+def as_strings(data: object) -> np.ndarray | None:
     """Dense strings as an array of objects. None for anything else."""
     if isinstance(data, np.ndarray):
         return data.astype(object) if data.dtype.kind in "OSUT" else None
@@ -68,15 +69,15 @@ def moves_strings(op: Callable[Arguments, Result]) -> Callable[Arguments, Result
         if not any(map(is_text, tensors)):
             return op(*args, **kwargs)
         require_all_text(tensors)
-        strings: list[Any] = []
+        strings: list[object] = []
 
-        def encoded(x: Any) -> Any:
+        def encoded(x: PyTree) -> PyTree:
             if not is_sparse(x):
                 return [*map(encoded, x)] if _tensors_in(x) else x
             strings.extend(x.values)
             return x.with_values(np.arange(len(strings) - x.capacity, len(strings)) + 1)
 
-        def decoded(x: Any) -> Any:
+        def decoded(x: object) -> object:
             if not is_sparse(x):
                 return x
             values = decode(np.array(strings, object), x.values)
@@ -99,6 +100,6 @@ def require_all_text(tensors: list[SparseTensor]) -> None:
         )
 
 
-def _tensors_in(argument: Any) -> list[SparseTensor]:
+def _tensors_in(argument: object) -> list[SparseTensor]:
     items = argument if isinstance(argument, list | tuple) else [argument]
     return [item for item in items if is_sparse(item)]

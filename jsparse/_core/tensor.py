@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
 
+from jsparse._core.aliases import AnyArray, ArrayLike, DTypeLike, PyTree, Scalar, ScipyMatrix, Shape
 from jsparse._core.indexing import PADDING, all_in_range, as_array, as_indices, is_concrete
 
 if TYPE_CHECKING:
@@ -43,16 +44,16 @@ class SparseTensor:
 
     indices: Array
     values: Array
-    dense_shape: tuple[int, ...]
+    dense_shape: Shape
     # The compressed rows and columns that `prepare` adds.
-    _compressed: Any
+    _compressed: PyTree
 
     # Makes NumPy leave `array @ tensor` and its like to this class.
     __array_ufunc__ = None
     # Python would otherwise iterate by indexing, at the cost of all entries for each row.
     __iter__ = None
 
-    def __init__(self, indices: Any, values: Any, dense_shape: Sequence[int]) -> None:
+    def __init__(self, indices: ArrayLike, values: ArrayLike, dense_shape: Sequence[int]) -> None:
         shape = as_shape(dense_shape)
         values = _as_values(values)
         on_host = not isinstance(indices, Array) and is_concrete(indices)
@@ -70,15 +71,21 @@ class SparseTensor:
             )
         _check_values(values, len(checked))
         if on_host:
-            _check_coordinates(indices, shape)
+            _check_coordinates(np.asarray(indices), shape)
         self._assign(checked, values, shape, None)
 
-    def _assign(self, indices: Any, values: Any, shape: tuple[int, ...], compressed: Any) -> None:
+    def _assign(
+        self, indices: AnyArray, values: AnyArray | None, shape: Shape, compressed: PyTree
+    ) -> None:
         vars(self).update(indices=indices, values=values, dense_shape=shape, _compressed=compressed)
 
     @classmethod
     def _unchecked(
-        cls, indices: Any, values: Any, dense_shape: tuple[int, ...], compressed: Any = None
+        cls,
+        indices: AnyArray,
+        values: AnyArray | None,
+        dense_shape: Shape,
+        compressed: PyTree = None,
     ) -> Self:
         """For parts that are known to fit together. Neither converts nor copies them."""
         tensor = object.__new__(cls)
@@ -86,7 +93,7 @@ class SparseTensor:
         return tensor
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         """The same as `dense_shape`."""
         return self.dense_shape
 
@@ -118,14 +125,14 @@ class SparseTensor:
         """The number of slots that are not padding."""
         return self.entry_mask().sum(dtype=np.int32)
 
-    def with_values(self, new_values: Any) -> Self:
+    def with_values(self, new_values: ArrayLike) -> Self:
         """The same slots with other values. A prepared matrix stays prepared."""
         new_values = _as_values(new_values)
         _check_values(new_values, self.capacity)
         return self._unchecked(self.indices, new_values, self.dense_shape, self._compressed)
 
     @classmethod
-    def from_scipy(cls, matrix: Any) -> Self:
+    def from_scipy(cls, matrix: ScipyMatrix) -> Self:
         """Converts a SciPy sparse array or matrix of any format.
 
         Examples:
@@ -160,11 +167,11 @@ class SparseTensor:
     @classmethod
     def from_lists(
         cls,
-        rows: Sequence[Sequence[Any]],
+        rows: Sequence[Sequence[Scalar | str | bytes] | np.ndarray],
         *,
         capacity: int | None = None,
         max_length: int | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> Self:
         """Makes a `[len(rows), max_length]` tensor of ragged lists, such as bags of ids.
 
@@ -207,7 +214,7 @@ class SparseTensor:
         return cls(indices, np.concatenate([values, padding]), (len(rows), max_length))
 
     @classmethod
-    def from_padded(cls, ids: Any) -> Self:
+    def from_padded(cls, ids: ArrayLike) -> Self:
         """Makes a tensor of ids from a `[batch, length]` array that is padded with -1.
 
         Every position keeps its slot, so the capacity is `ids.size` and weights of the same shape
@@ -227,7 +234,7 @@ class SparseTensor:
         indices, values = _slots_of_padded(ids)
         return cls._unchecked(indices, values, ids.shape)
 
-    def to_scipy(self) -> Any:
+    def to_scipy(self) -> ScipyMatrix:
         """The entries as a `scipy.sparse.coo_array`. Not under `jit`."""
         import scipy.sparse
 
@@ -247,17 +254,19 @@ class SparseTensor:
         values = jnp.where(kept, self.values, jnp.zeros_like(self.values))
         return BCOO((values, indices), shape=self.dense_shape)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         """Pickles of release 0.1 have another name for `_compressed`."""
         vars(self).update({"_compressed" if k == "_layouts" else k: x for k, x in state.items()})
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A SparseTensor is immutable, so `{name}` cannot be set.")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(_NEVER_DENSE)
+    if not TYPE_CHECKING:  # Type checkers would take it for an `ArrayLike`.
 
-    def __jax_array__(self) -> Any:
+        def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+            raise TypeError(_NEVER_DENSE)
+
+    def __jax_array__(self) -> object:
         # Raising here would break `array * tensor`: JAX's operators call this before they defer.
         return _NotAnArray()
 
@@ -273,17 +282,17 @@ class SparseTensor:
             parts.append(_describe_entries(indices, values, self.dense_shape))
         return f"SparseTensor({', '.join(parts)})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], Shape]:
         if holds_strings(self.values):
             refuse_strings()
         return (self.indices, self.values, self._compressed), self.dense_shape
 
-    def tree_flatten_with_keys(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    def tree_flatten_with_keys(self) -> tuple[tuple[PyTree, ...], Shape]:
         children, shape = self.tree_flatten()
         return tuple(zip(_KEYS, children, strict=True)), shape
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...], children: Sequence[Any]) -> Self:
+    def tree_unflatten(cls, shape: Shape, children: Sequence[PyTree]) -> Self:
         indices, values, compressed = children
         return cls._unchecked(indices, values, shape, compressed)
 
@@ -291,19 +300,27 @@ class SparseTensor:
 
         @property
         def T(self) -> Self: ...
-        def astype(self, dtype: Any) -> Self: ...
-        def __getitem__(self, key: Any) -> Any: ...
+        def astype(self, dtype: DTypeLike) -> Self: ...
+        def __getitem__(self, key: object) -> Any: ...  # A tensor, or a scalar if no axis is left.
         def __neg__(self) -> Self: ...
         def __abs__(self) -> Self: ...
-        def __add__(self, other: Any) -> Any: ...
-        def __radd__(self, other: Any) -> Any: ...
-        def __sub__(self, other: Any) -> Any: ...
-        def __rsub__(self, other: Any) -> Any: ...
-        def __mul__(self, other: Any) -> Self: ...
-        def __rmul__(self, other: Any) -> Self: ...
-        def __truediv__(self, other: Any) -> Self: ...
-        def __matmul__(self, other: Any) -> Any: ...
-        def __rmatmul__(self, other: Any) -> Any: ...
+        @overload
+        def __add__(self, other: Self) -> Self: ...
+        @overload
+        def __add__(self, other: ArrayLike) -> Array: ...
+        def __add__(self, other: object) -> object: ...
+        @overload
+        def __radd__(self, other: int) -> Self: ...  # Where `sum` starts.
+        @overload
+        def __radd__(self, other: AnyArray) -> Array: ...
+        def __radd__(self, other: object) -> object: ...
+        def __rsub__(self, other: ArrayLike) -> Array: ...
+        def __mul__(self, other: Self | ArrayLike) -> Self: ...
+        def __rmul__(self, other: ArrayLike) -> Self: ...
+        def __truediv__(self, other: ArrayLike) -> Self: ...
+        def __rmatmul__(self, other: ArrayLike) -> Array: ...
+
+        __sub__ = __matmul__ = __add__
 
 
 # Checkpoints store these names.
@@ -330,12 +347,12 @@ def refuse_strings() -> NoReturn:
     )
 
 
-def holds_strings(values: Any) -> bool:
+def holds_strings(values: object) -> bool:
     """Whether these are the host-side values of a tensor of strings."""
     return isinstance(values, np.ndarray) and values.dtype.kind == "O"
 
 
-def as_lengths(shape: Any, name: str) -> tuple[int, ...]:
+def as_lengths(shape: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     """A static tuple of integers."""
     try:
         return tuple(map(operator.index, shape))
@@ -346,7 +363,7 @@ def as_lengths(shape: Any, name: str) -> tuple[int, ...]:
         ) from None
 
 
-def as_shape(shape: Any, name: str = "dense_shape") -> tuple[int, ...]:
+def as_shape(shape: Iterable[SupportsIndex], name: str = "dense_shape") -> Shape:
     """A static tuple of lengths."""
     lengths = as_lengths(shape, name)
     if any(length < 0 for length in lengths):
@@ -354,7 +371,7 @@ def as_shape(shape: Any, name: str = "dense_shape") -> tuple[int, ...]:
     return lengths
 
 
-def _host_array(items: Any, dtype: Any = None) -> np.ndarray:
+def _host_array(items: ArrayLike | Sequence[object], dtype: DTypeLike | None = None) -> np.ndarray:
     """Strings become objects, since NumPy's own string dtypes lose trailing zero bytes."""
     if isinstance(items, list | tuple) and items and isinstance(items[0], str | bytes):
         return np.array(items, object)
@@ -362,7 +379,7 @@ def _host_array(items: Any, dtype: Any = None) -> np.ndarray:
     return array.astype(object) if array.dtype.kind in "SUT" else array
 
 
-def _as_values(values: Any) -> Any:
+def _as_values(values: ArrayLike) -> AnyArray:
     if isinstance(values, Array) or not is_concrete(values):
         return as_array(values, "values")
     host = _host_array(values)
@@ -381,7 +398,7 @@ def require_strings(objects: np.ndarray, name: str) -> None:
         )
 
 
-def _check_values(values: Any, capacity: int) -> None:
+def _check_values(values: AnyArray, capacity: int) -> None:
     if values.shape != (capacity,):
         raise ValueError(
             f"`values` has shape {values.shape}, but there are {capacity} slots, so it must have "
@@ -389,7 +406,7 @@ def _check_values(values: Any, capacity: int) -> None:
         )
 
 
-def _check_coordinates(indices: np.ndarray, shape: tuple[int, ...]) -> None:
+def _check_coordinates(indices: np.ndarray, shape: Shape) -> None:
     for axis, length in enumerate(shape):
         if len(indices) and (largest := int(indices[:, axis].max())) >= length:
             raise ValueError(
@@ -405,7 +422,7 @@ def _slots_of_padded(ids: Array) -> tuple[Array, Array]:
     return indices.reshape(ids.size, ids.ndim), ids.reshape(ids.size)
 
 
-def _describe_entries(indices: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> str:
+def _describe_entries(indices: np.ndarray, values: np.ndarray, shape: Shape) -> str:
     most = 6
     slots = np.flatnonzero(all_in_range(indices, shape))
     shown = [f"{tuple(indices[slot].tolist())}: {_describe(values[slot])}" for slot in slots[:most]]
@@ -414,5 +431,5 @@ def _describe_entries(indices: np.ndarray, values: np.ndarray, shape: tuple[int,
     return "{" + ", ".join(shown) + "}"
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     return repr(value) if isinstance(value, str | bytes) else str(value)

@@ -3,14 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import PyTree
+from jsparse._core.aliases import PyTree, TreeDef
 from jsparse._core.dependencies import after
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.jaxprs import AnyJaxpr, describe, without_dead_code
@@ -21,14 +20,14 @@ from jsparse.autodiff.rewrite import evaluate_with_parts
 
 
 def value_and_grad(
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    require_sparse: Any = False,
-) -> Callable[..., tuple[Any, Any]]:
+    require_sparse: bool | PyTree | Callable[[PyTree], PyTree] = False,
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """`jax.value_and_grad`, but a table that is only looked up gets an `IndexedSlices`.
 
     Lookups are jsparse's own, `table[ids]`, `jnp.take`, and so Flax's and Equinox's layers, also
@@ -60,7 +59,7 @@ def value_and_grad(
     numbers = [operator.index(x) for x in ([argnums] if is_single else argnums)]  # type: ignore
 
     @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         positions = _positions(numbers, len(args))
         chosen = tuple(args[i] for i in positions)
         params = chosen[0] if is_single else chosen
@@ -68,13 +67,13 @@ def value_and_grad(
         names = [jax.tree_util.keystr(path) or "the argument" for path, _ in paths_and_leaves]
         leaves = [leaf for _, leaf in paths_and_leaves]
 
-        def with_arrays(arrays: Sequence[Any]) -> Any:
+        def with_arrays(arrays: Sequence[Array | IndexedSlices]) -> PyTree:
             pairs = zip(leaves, arrays, strict=True)
             return jax.tree.unflatten(
                 tree, [x.with_values(new) if _is_tensor(x) else new for x, new in pairs]
             )
 
-        def of_arrays(*arrays: Any) -> Any:
+        def of_arrays(*arrays: Array) -> PyTree:
             new = (with_arrays(arrays),) if is_single else with_arrays(arrays)
             replaced = dict(zip(positions, new, strict=True))
             result = fun(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
@@ -104,14 +103,14 @@ def value_and_grad(
 
 
 def grad(
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    require_sparse: Any = False,
-) -> Callable[..., Any]:
+    require_sparse: bool | PyTree | Callable[[PyTree], PyTree] = False,
+) -> Callable[..., PyTree]:
     """`jax.grad`, but a table that is only looked up gets an `IndexedSlices`.
 
     See `value_and_grad`. With `has_aux` it returns `(gradient, aux)`.
@@ -126,14 +125,14 @@ def grad(
     )
 
     @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
     return wrapped
 
 
-def _is_tensor(x: Any) -> bool:
+def _is_tensor(x: object) -> bool:
     return isinstance(x, SparseTensor)
 
 
@@ -149,7 +148,7 @@ def _positions(numbers: list[int], count: int) -> list[int]:
     return positions
 
 
-def _check_input(array: Any, name: str, holomorphic: bool, allow_int: bool) -> None:
+def _check_input(array: Array, name: str, holomorphic: bool, allow_int: bool) -> None:
     dtype = jax.typeof(array).dtype
     if holomorphic and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"holomorphic=True needs complex inputs, but {name} has dtype {dtype}.")
@@ -160,7 +159,7 @@ def _check_input(array: Any, name: str, holomorphic: bool, allow_int: bool) -> N
         )
 
 
-def _check_output(value: Any, holomorphic: bool) -> None:
+def _check_output(value: object, holomorphic: bool) -> None:
     kind = jnp.complexfloating if holomorphic else jnp.floating
     if not isinstance(value, jax.Array | np.ndarray | np.generic | float | complex):
         found = f"a {type(value).__name__}"
@@ -174,11 +173,11 @@ def _check_output(value: Any, holomorphic: bool) -> None:
     )
 
 
-def _flags(require_sparse: Any, params: Any) -> list[bool]:
+def _flags(require_sparse: PyTree, params: PyTree) -> list[bool]:
     """One boolean for each leaf of `params`."""
     is_function = callable(require_sparse) and jax.tree_util.all_leaves([require_sparse])
     prefix = require_sparse(params) if is_function else require_sparse
-    tree: Any
+    tree: TreeDef
     flags, tree = jax.tree.flatten(prefix, _is_tensor)
     return [
         bool(flag)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import PyTree
 from jsparse._core.indexing import PADDING, as_indices, in_range
 from jsparse._core.jaxprs import (
     AnyJaxpr,
@@ -182,7 +183,7 @@ def _evaluate_scan(
     num_constants, num_carries = count_scan_operands(equation)
     constants, rest = operands[:num_constants], operands[num_constants:]
 
-    def step(carry: list[Array], inputs: list[Array]) -> tuple[list[Array], Evaluated]:
+    def step(carry: list[Array], inputs: list[Array]) -> tuple[list[Array], PyTree]:
         results, parts = run(*constants, *carry, *inputs)
         return results[:num_carries], (results[num_carries:], parts)
 

@@ -1,18 +1,17 @@
 """Arrow columns, and so those of Parquet, CSV and pandas, as tensors."""
 
-from typing import Any
-
 import numpy as np
 
+from jsparse._core.aliases import ArrowArray
 from jsparse._core.extras import require
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.host import host_tensor, positions_in_runs
-from jsparse.io.strings import as_arrow, hash_bucket
+from jsparse.io.strings import Items, as_arrow, hash_bucket
 from jsparse.io.vocabulary import Vocabulary
 
 
 def from_arrow(
-    column: Any, *, num_buckets: int | None = None, vocabulary: Vocabulary | None = None
+    column: Items, *, num_buckets: int | None = None, vocabulary: Vocabulary | None = None
 ) -> SparseTensor:
     """Makes a `[rows, longest]` tensor of bags from one column.
 
@@ -33,7 +32,7 @@ def from_arrow(
     if num_buckets is not None and vocabulary is not None:
         raise ValueError("Pass `num_buckets` or `vocabulary`, but not both.")
     pa = require("pyarrow")
-    items = as_arrow(column, "column")
+    items: ArrowArray = as_arrow(column, "column")
     coordinates, shape = [np.arange(len(items), dtype=np.int32)], [len(items)]
     while hasattr(items, "value_lengths"):
         lengths = items.value_lengths().fill_null(0).to_numpy().astype(np.int64)

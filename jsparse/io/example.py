@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 
+from jsparse._core.aliases import ArrayLike, DTypeLike
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.io.example_columns import Column, Place, decode_columns
 from jsparse.io.host import (
@@ -35,8 +36,8 @@ class FixedLenFeature:
     """
 
     shape: Sequence[int]
-    dtype: Any
-    default_value: Any = None
+    dtype: DTypeLike
+    default_value: ArrayLike | None = None
     num_buckets: int | None = dataclasses.field(default=None, kw_only=True)
 
 
@@ -49,7 +50,7 @@ class VarLenFeature:
         num_buckets: Turns strings or integers into ids with `hash_bucket`.
     """
 
-    dtype: Any
+    dtype: DTypeLike
     num_buckets: int | None = dataclasses.field(default=None, kw_only=True)
 
 
@@ -67,7 +68,7 @@ class SparseFeature:
 
     index_key: str | Sequence[str]
     value_key: str
-    dtype: Any
+    dtype: DTypeLike
     size: int | Sequence[int]
     already_sorted: bool = False
 
@@ -75,7 +76,9 @@ class SparseFeature:
 Feature = FixedLenFeature | VarLenFeature | SparseFeature
 
 
-def parse_example(serialized: Iterable[bytes], features: Mapping[str, Feature]) -> dict[str, Any]:
+def parse_example(
+    serialized: Iterable[bytes], features: Mapping[str, Feature]
+) -> dict[str, SparseTensor | np.ndarray]:
     """Parses a batch of `tf.train.Example` records, as `tf.io.parse_example` does.
 
     Outside JAX's 64-bit mode integers become int32, and one that does not fit is refused.
@@ -103,9 +106,9 @@ def parse_example(serialized: Iterable[bytes], features: Mapping[str, Feature]) 
 
 def parse_records(
     records: list[bytes], features: Mapping[str, Feature], place: Place
-) -> dict[str, Any]:
+) -> dict[str, SparseTensor | np.ndarray]:
     columns = decode_columns(records, _kinds_in_records(features), place)
-    parsed: dict[str, Any] = {}
+    parsed: dict[str, SparseTensor | np.ndarray] = {}
     for name, feature in features.items():
         if isinstance(feature, SparseFeature):
             parsed[name] = _sparse(name, feature, columns, place)
@@ -137,7 +140,7 @@ def _kinds_in_records(features: Mapping[str, Feature]) -> dict[str, str]:
     return kinds
 
 
-def _kind_of(dtype: Any, name: str) -> str:
+def _kind_of(dtype: DTypeLike, name: str) -> str:
     letter = np.dtype(getattr(dtype, "as_numpy_dtype", dtype)).kind
     for letters, kind in [("OSUT", "bytes"), ("f", "float32"), ("i", "int64")]:
         if dtype is not None and letter in letters:
@@ -180,7 +183,7 @@ def _dense(name: str, feature: FixedLenFeature, column: Column, place: Place) ->
 
 def _default(name: str, feature: FixedLenFeature, dtype: np.dtype) -> np.ndarray:
     try:
-        default = exact_array(feature.default_value, "default_value")
+        default = exact_array(cast(ArrayLike, feature.default_value), "default_value")
         if dtype == default.dtype == object:
             default = np.array(encoded(default), object).reshape(default.shape)
         else:
@@ -223,7 +226,7 @@ def _sparse(
     return host_tensor(indices, values, (len(lengths), *sizes), name)
 
 
-def serialize_example(example: Mapping[str, Any]) -> bytes:
+def serialize_example(example: Mapping[str, ArrayLike | None]) -> bytes:
     """Encodes a dict of numbers, strings, lists and arrays as a `tf.train.Example` record.
 
     Floats become float32, integers and booleans int64, and text UTF-8. Arrays are flattened. None
@@ -238,7 +241,7 @@ def serialize_example(example: Mapping[str, Any]) -> bytes:
     return messages().Example(features={"entries": entries}).SerializeToString()
 
 
-def _feature(name: str, value: Any) -> dict[str, Any]:
+def _feature(name: str, value: ArrayLike | None) -> dict[str, object]:
     label = f"example[{name!r}]"
     array = exact_array([] if value is None else value, label).ravel()
     if array.size == 0:

@@ -6,11 +6,12 @@ of each feature side by side, and protobuf reads them as one list.
 """
 
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jsparse._core.aliases import DTypeLike
 from jsparse.io.messages import messages
 from jsparse.kernels.shared.host_loops import HostLoop
 
@@ -21,7 +22,7 @@ Place = Callable[[int], str]
 class _Kind(NamedTuple):
     field_number: int
     message: str
-    dtype: Any
+    dtype: DTypeLike
 
 
 _KINDS = {
@@ -52,7 +53,7 @@ def decode_columns(
 
 
 def _decode_each(records: list[bytes], kinds: Mapping[str, str], place: Place) -> dict[str, Column]:
-    rows: dict[str, list[Any]] = {name: [] for name in kinds}
+    rows: dict[str, list[Sequence[int | bytes]]] = {name: [] for name in kinds}
     for number, record in enumerate(records):
         try:
             entries = messages().Example.FromString(record).features.entries

@@ -126,7 +126,7 @@ def replacing_compressed(path: FilePath) -> Iterator[IO[bytes]]:
                 yield compressor
 
 
-def require_format(header: Any, name: str, newest_version: int) -> None:
+def require_format(header: object, name: str, newest_version: int) -> None:
     """Checks the JSON header of one of jsparse's own formats."""
     if not isinstance(header, dict) or header.get("format") != name:
         raise ValueError(f"this is not a saved {name}.")

@@ -2,23 +2,23 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from jsparse._core.aliases import ArrayLike, ScipyMatrix
 from jsparse._core.checks import require_sparse
 from jsparse._core.indexing import all_in_range, is_concrete, require_fit
 from jsparse._core.strings import as_bytes
 from jsparse._core.tensor import SparseTensor, holds_strings, require_strings
 
 
-def host_array(data: Any, name: str) -> np.ndarray:
+def host_array(data: ArrayLike, name: str) -> np.ndarray:
     """Numbers in the dtype that JAX would give them, but never truncated; strings as objects."""
     return narrowed(exact_array(data, name), name)
 
 
-def exact_array(data: Any, name: str) -> np.ndarray:
+def exact_array(data: ArrayLike, name: str) -> np.ndarray:
     """`np.asarray` of only numbers or only strings, without its lossy conversions."""
     require_concrete(name, data)
     if hasattr(data, "columns"):
@@ -39,7 +39,7 @@ def exact_array(data: Any, name: str) -> np.ndarray:
     return array
 
 
-def refuse_rounded_integers(parts: Sequence[Any], joined: np.ndarray, name: str) -> None:
+def refuse_rounded_integers(parts: Sequence[ArrayLike], joined: np.ndarray, name: str) -> None:
     """NumPy joins signed and unsigned 64-bit integers as floats."""
     is_float = joined.dtype.kind == "f" and joined.size > 0
     if is_float and all(np.asarray(part).dtype.kind in "iu" for part in parts):
@@ -57,7 +57,9 @@ def narrowed(array: np.ndarray, name: str) -> np.ndarray:
     return array.astype(dtype, copy=False)
 
 
-def host_tensor(indices: np.ndarray, values: Any, shape: Sequence[int], name: str) -> SparseTensor:
+def host_tensor(
+    indices: np.ndarray, values: np.ndarray, shape: Sequence[int], name: str
+) -> SparseTensor:
     """A tensor of parts that are known to fit together."""
     if max(shape, default=0) > 2**31:
         indices = narrowed(indices.astype(np.int64), f"{name}.indices")
@@ -66,7 +68,7 @@ def host_tensor(indices: np.ndarray, values: Any, shape: Sequence[int], name: st
     return SparseTensor._unchecked(indices, narrowed(values, name), tuple(map(int, shape)))
 
 
-def ragged_tensor(lengths: np.ndarray, values: Any, name: str) -> SparseTensor:
+def ragged_tensor(lengths: np.ndarray, values: np.ndarray, name: str) -> SparseTensor:
     """A `[len(lengths), longest]` tensor whose rows hold `values` in turn."""
     indices = np.empty((len(values), 2), np.int32)
     indices[:, 0] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
@@ -89,14 +91,14 @@ def host_entries(tensor: SparseTensor, name: str) -> tuple[np.ndarray, np.ndarra
     return (indices, values) if kept.all() else (indices[kept], values[kept])
 
 
-def require_concrete(name: str, *arrays: Any) -> None:
+def require_concrete(name: str, *arrays: object) -> None:
     if any(isinstance(x, jax.Array) and not is_concrete(x) for x in arrays):
         raise TypeError(
             f"`{name}` is traced, but jsparse.io runs on the host. Call it outside jit."
         )
 
 
-def scipy_matrix(sp_input: Any) -> Any:
+def scipy_matrix(sp_input: SparseTensor) -> ScipyMatrix:
     """A matrix of numbers as a SciPy array, for the formats that hold nothing else."""
     if require_sparse(sp_input, "sp_input").ndim != 2 or holds_strings(sp_input.values):
         raise ValueError(

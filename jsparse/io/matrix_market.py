@@ -5,7 +5,7 @@ reads "1,5" as 1) and crashes on some damaged files.
 """
 
 import itertools
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from jsparse.io.files import FilePath, Lines, replacing_compressed, text_lines
 from jsparse.io.host import scipy_matrix
 
 _MAX_ENTRIES = 2**31 - 1
-_FIELDS: dict[str, list[tuple[str, Any]]] = {
+_FIELDS: dict[str, list[tuple[str, type]]] = {
     "real": [("value", np.float64)],
     "double": [("value", np.float64)],
     "complex": [("value", np.float64), ("imaginary", np.float64)],
@@ -89,7 +89,7 @@ def _read_sizes(line: str) -> list[int]:
     return sizes
 
 
-def _read_entries(lines: Any, field: str) -> np.ndarray:
+def _read_entries(lines: Iterator[str], field: str) -> np.ndarray:
     dtype = np.dtype([("row", np.int64), ("column", np.int64), *_FIELDS[field]])
     if (first := next(lines, None)) is None:
         return np.zeros(0, dtype)

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from typing import Any
+from types import SimpleNamespace
 
 from jsparse._core.extras import require
 
@@ -39,7 +39,7 @@ _SCHEMA = {
 
 
 @functools.cache
-def messages() -> Any:
+def messages() -> SimpleNamespace:
     """A namespace of the classes, and of `DecodeError`."""
     descriptors = require("google.protobuf.descriptor_pb2")
     Field = descriptors.FieldDescriptorProto

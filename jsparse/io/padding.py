@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
+from jsparse._core.aliases import PyTree, ScipyMatrix, Shape, TreeDef
 from jsparse._core.checks import as_size, require_choice
 from jsparse._core.indexing import PADDING
 from jsparse._core.strings import blank_like
@@ -20,7 +22,7 @@ Capacity = int | Rule | Mapping[str, int | Rule]
 class Batch(NamedTuple):
     """A padded batch, as a pytree of NumPy arrays that can go straight into a jitted step."""
 
-    data: Any
+    data: PyTree
     """The tensors and arrays. A padding row holds no entries, -1 if signed integers, else zeros."""
     mask: np.ndarray
     """`[batch_size]` booleans: true for an example, false for a padding row."""
@@ -34,7 +36,7 @@ class Entries:
 
     indices: np.ndarray
     values: np.ndarray
-    shape: tuple[int, ...]
+    shape: Shape
     is_ragged: bool = False
 
 
@@ -42,8 +44,8 @@ class Entries:
 class Field:
     """One tensor or array of a batch, with its place in the structure."""
 
-    path: tuple[Any, ...]
-    data: Any
+    path: KeyPath
+    data: PyTree
 
     @property
     def name(self) -> str:
@@ -56,7 +58,7 @@ class Field:
 
 
 def pad_batch(
-    data: Any,
+    data: PyTree,
     batch_size: int | None = None,
     *,
     capacity: Capacity = "power_of_two",
@@ -90,16 +92,16 @@ def pad_batch(
     return pad_fields(fields, structure, batch_size, capacities_of(fields, capacity), truncate)
 
 
-def is_tensor(x: Any) -> bool:
+def is_tensor(x: object) -> bool:
     return hasattr(x, "dense_shape") or hasattr(x, "tocoo")
 
 
-def is_field(x: Any) -> bool:
+def is_field(x: object) -> bool:
     """For `is_leaf`: only dicts and tuples are structure."""
     return is_tensor(x) or isinstance(x, list | None)
 
 
-def host_fields(data: Any) -> tuple[list[Field], Any]:
+def host_fields(data: PyTree) -> tuple[list[Field], TreeDef]:
     """The fields, each as `Entries` or a NumPy array, and the structure that holds them."""
     leaves, structure = jax.tree.flatten_with_path(data, is_field)
     fields = []
@@ -109,7 +111,7 @@ def host_fields(data: Any) -> tuple[list[Field], Any]:
     return fields, structure
 
 
-def as_entries(tensor: Any, name: str) -> Entries:
+def as_entries(tensor: SparseTensor | ScipyMatrix, name: str) -> Entries:
     if hasattr(tensor, "tocoo"):
         coo = tensor.tocoo()
         indices, values, shape = np.stack(coo.coords, axis=1), coo.data, coo.shape
@@ -143,14 +145,14 @@ def named_fields(fields: list[Field], ragged: bool | Collection[str]) -> set[int
     return {i for i, field in enumerate(fields) if field.key in keys}
 
 
-def capacities_of(fields: list[Field], capacity: Capacity) -> list[Any]:
+def capacities_of(fields: list[Field], capacity: Capacity) -> list[int | Rule]:
     """The option `capacity` for each field."""
     if not isinstance(capacity, Mapping):
         return [capacity] * len(fields)
     keys = [field.key for field in fields if isinstance(field.data, Entries)]
     if set(keys) != set(capacity):
         raise ValueError(f"`capacity` names {list(capacity)}, but the sparse tensors are {keys}.")
-    return [capacity.get(field.key) for field in fields]
+    return [capacity.get(field.key, "auto") for field in fields]  # An array has no use for it.
 
 
 def choose_slots(field: Field, count: int, capacity: int | Rule, truncate: bool) -> int:
@@ -168,16 +170,16 @@ def choose_slots(field: Field, count: int, capacity: int | Rule, truncate: bool)
 
 def pad_fields(
     fields: list[Field],
-    structure: Any,
+    structure: TreeDef,
     batch_size: int | None,
-    capacities: list[Any],
+    capacities: list[int | Rule],
     truncate: bool,
 ) -> Batch:
     count = count_examples(fields)
     size = count if batch_size is None else as_size(batch_size, "batch_size")
     if count > size:
         raise ValueError(f"There are {count} examples, but `batch_size` is {size}.")
-    padded: list[Any] = []
+    padded: list[SparseTensor | np.ndarray] = []
     num_dropped = 0
     for field, capacity in zip(fields, capacities, strict=True):
         if isinstance(field.data, Entries):
@@ -212,11 +214,11 @@ def _first_of_each_row(rows: np.ndarray, count: int) -> np.ndarray:
     return np.sort(by_row[np.argsort(positions, kind="stable")[:count]])
 
 
-def _blank(array: np.ndarray) -> Any:
+def _blank(array: np.ndarray) -> int | str | bytes:
     return blank_like(array) if array.dtype == object else 0
 
 
-def _extended(array: np.ndarray, length: int, fill: Any) -> np.ndarray:
+def _extended(array: np.ndarray, length: int, fill: int | str | bytes) -> np.ndarray:
     if len(array) == length:
         return array
     extended = np.empty((length, *array.shape[1:]), array.dtype)

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Self, overload
 
 import numpy as np
 
+from jsparse._core.aliases import PyTree
 from jsparse._core.checks import as_size
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.host import host_tensor
 from jsparse.io.padding import (
     Batch,
@@ -22,7 +24,7 @@ from jsparse.io.padding import (
 
 
 def batches(
-    data: Any,
+    data: PyTree,
     batch_size: int,
     *,
     seed: int | None = None,
@@ -58,7 +60,7 @@ def batches(
     return _Batches(data, batch_size, seed, epochs, capacity, drop_remainder, truncate)
 
 
-def unbatch(batch: Any) -> Iterator[Any]:
+def unbatch(batch: Batch | PyTree) -> Iterator[PyTree]:
     """The examples of a `Batch`, without its padding rows, or of any data that `batches` takes.
 
     Examples:
@@ -73,7 +75,7 @@ def unbatch(batch: Any) -> Iterator[Any]:
         yield structure.unflatten([source[row] for source in sources])
 
 
-def as_batch_size(batch_size: Any) -> int:
+def as_batch_size(batch_size: int) -> int:
     if as_size(batch_size, "batch_size") == 0:
         raise ValueError("`batch_size` is 0, but must be 1 or more.")
     return int(batch_size)
@@ -91,7 +93,7 @@ class _Rows:
         self.lengths = np.bincount(rows, minlength=entries.shape[0])
         self._starts = self.lengths.cumsum() - self.lengths
 
-    def __getitem__(self, row: Any) -> Any:
+    def __getitem__(self, row: int | np.integer) -> SparseTensor:
         slots = slice(self._starts[row], self._starts[row] + self.lengths[row])
         return host_tensor(self._indices[slots, 1:], self._values[slots], self._shape[1:], "batch")
 
@@ -107,7 +109,7 @@ class _Rows:
 class _Batches(Sequence[Batch]):
     def __init__(
         self,
-        data: Any,
+        data: PyTree,
         batch_size: int,
         seed: int | None,
         epochs: int,
@@ -128,7 +130,7 @@ class _Batches(Sequence[Batch]):
         self._fields = [
             Field(f.path, _Rows(f.data)) if isinstance(f.data, Entries) else f for f in fields
         ]
-        self._latest_order: tuple[int, Any] = (-1, None)
+        self._latest_order: tuple[int, np.ndarray] = (-1, np.arange(0))
         for i, count in self._fullest().items():
             self._capacities[i] = choose_slots(fields[i], count, self._capacities[i], truncate)
 
@@ -156,7 +158,11 @@ class _Batches(Sequence[Batch]):
     def __len__(self) -> int:
         return len(self._steps)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Batch: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: int | slice) -> Batch | Self:
         if isinstance(index, slice):
             part = copy.copy(self)
             part._steps = self._steps[index]

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
+from jsparse._core.aliases import PyTree, TreeDef
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.example import Feature, VarLenFeature, parse_records
 from jsparse.io.files import FilePath
 from jsparse.io.host import host_array, ragged_tensor, refuse_rounded_integers
@@ -26,9 +28,11 @@ from jsparse.io.padding import (
 from jsparse.io.slicing import as_batch_size
 from jsparse.io.tfrecord import MAX_RECORD_BYTES, as_paths, read_tfrecord
 
+Item = TypeVar("Item")
+
 
 def collate(
-    examples: Iterable[Any],
+    examples: Iterable[PyTree],
     batch_size: int | None = None,
     *,
     capacity: Capacity = "power_of_two",
@@ -57,9 +61,9 @@ def collate(
     examples = list(examples)
     if not examples:
         raise ValueError("`examples` is empty, but must hold at least one example.")
-    structure: Any
+    structure: TreeDef
     first, structure = jax.tree.flatten_with_path(examples[0], is_field)
-    rows: list[Any] = []
+    rows: list[list[PyTree]] = []
     for number, example in enumerate(examples):
         try:
             rows.append(structure.flatten_up_to(example))
@@ -76,8 +80,8 @@ def collate(
     return pad_fields(fields, structure, batch_size, capacities_of(fields, capacity), truncate)
 
 
-def _stacked(column: tuple[Any, ...], is_ragged: bool, name: str) -> Entries | np.ndarray:
-    sample: Any = next((x for x in column if x is not None), [])
+def _stacked(column: tuple[PyTree, ...], is_ragged: bool, name: str) -> Entries | np.ndarray:
+    sample: PyTree = next((x for x in column if x is not None), [])
     if is_tensor(sample):
         return _stacked_tensors(column, is_ragged, name)
     if isinstance(sample, list) or (is_ragged and np.ndim(sample) == 1):
@@ -91,8 +95,8 @@ def _stacked(column: tuple[Any, ...], is_ragged: bool, name: str) -> Entries | n
     return host_array(column, name)
 
 
-def _stacked_bags(column: tuple[Any, ...], name: str) -> Entries:
-    bags: list[Any] = [[] if bag is None else bag for bag in column]
+def _stacked_bags(column: tuple[PyTree, ...], name: str) -> Entries:
+    bags: list[PyTree] = [[] if bag is None else bag for bag in column]
     if not all(isinstance(bag, list | tuple) or np.ndim(bag) == 1 for bag in bags):
         raise TypeError(f"`{name}` must be a list or a vector in every example.")
     if vectors := [bag for bag in bags if hasattr(bag, "dtype")]:
@@ -104,11 +108,13 @@ def _stacked_bags(column: tuple[Any, ...], name: str) -> Entries:
         values = host_array(items or np.zeros(0, np.int32), name)
     if values.ndim != 1:
         raise TypeError(f"`{name}` holds lists of lists. Pass an array, or a SparseTensor.")
-    tensor: Any = ragged_tensor(np.fromiter(map(len, bags), np.int64), values, name)
-    return Entries(tensor.indices, tensor.values, tensor.shape, is_ragged=True)
+    tensor = ragged_tensor(np.fromiter(map(len, bags), np.int64), values, name)
+    return Entries(
+        np.asarray(tensor.indices), np.asarray(tensor.values), tensor.shape, is_ragged=True
+    )
 
 
-def _stacked_tensors(column: tuple[Any, ...], is_ragged: bool, name: str) -> Entries:
+def _stacked_tensors(column: tuple[PyTree, ...], is_ragged: bool, name: str) -> Entries:
     if not all(map(is_tensor, column)):
         raise TypeError(f"`{name}` must be a sparse tensor in every example or in none.")
     parts = [as_entries(tensor, name) for tensor in column]
@@ -122,7 +128,7 @@ def _stacked_tensors(column: tuple[Any, ...], is_ragged: bool, name: str) -> Ent
 
 
 def batch_examples(
-    examples: Iterable[Any],
+    examples: Iterable[PyTree],
     batch_size: int,
     *,
     capacity: Capacity = "power_of_two",
@@ -176,12 +182,14 @@ def read_examples(
         )
 
 
-def _parse_located(chunk: list[Any], features: Mapping[str, Feature]) -> dict[str, Any]:
+def _parse_located(
+    chunk: list[tuple[bytes, FilePath, int]], features: Mapping[str, Feature]
+) -> dict[str, SparseTensor | np.ndarray]:
     records = [record for record, _, _ in chunk]
     return parse_records(records, features, lambda i: "{1}, record {2}".format(*chunk[i]))
 
 
-def _chunks(items: Iterable[Any], batch_size: int, drop_remainder: bool) -> Iterator[list[Any]]:
+def _chunks(items: Iterable[Item], batch_size: int, drop_remainder: bool) -> Iterator[list[Item]]:
     items, size = iter(items), as_batch_size(batch_size)
     while chunk := list(itertools.islice(items, size)):
         if len(chunk) == size or not drop_remainder:

@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import TypeAlias, overload
 
 import jax
 import numpy as np
 
+from jsparse._core.aliases import ArrayLike, ArrowArray, Shape
 from jsparse._core.checks import as_size
 from jsparse._core.extras import require
 from jsparse._core.indexing import PADDING
@@ -16,8 +18,15 @@ from jsparse._core.tensor import SparseTensor
 from jsparse.io.host import host_tensor, positions_in_runs, require_concrete
 from jsparse.kernels.fingerprint.strings import fingerprint64
 
+# Strings or integers: in lists, or in an array of NumPy, pandas, Polars or Arrow.
+Items: TypeAlias = ArrayLike | Sequence[object]
 
-def hash_bucket(input: Any, num_buckets: int) -> Any:
+
+@overload
+def hash_bucket(input: Items, num_buckets: int) -> np.ndarray: ...
+@overload
+def hash_bucket(input: SparseTensor, num_buckets: int) -> SparseTensor: ...
+def hash_bucket(input: SparseTensor | Items, num_buckets: int) -> SparseTensor | np.ndarray:
     """Hashes strings to ids, bit for bit as `tf.strings.to_hash_bucket_fast` does.
 
     Args:
@@ -36,7 +45,7 @@ def hash_bucket(input: Any, num_buckets: int) -> Any:
     """
     dtype = id_dtype(num_buckets, "num_buckets")
 
-    def hash_items(items: Any) -> np.ndarray:
+    def hash_items(items: np.ndarray | ArrowArray) -> np.ndarray:
         if isinstance(items, np.ndarray) and items.dtype == object:
             with contextlib.suppress(TypeError):  # Not all are strings.
                 return _remainders(fingerprint64(items), num_buckets, dtype)
@@ -56,7 +65,7 @@ def _remainders(hashes: np.ndarray, divisor: int, dtype: np.dtype) -> np.ndarray
     return hashes.astype(dtype)
 
 
-def string_split(input: Any, sep: str | bytes | None = None, maxsplit: int = -1) -> SparseTensor:
+def string_split(input: Items, sep: str | bytes | None = None, maxsplit: int = -1) -> SparseTensor:
     """Splits each string into a row of tokens, as `tf.strings.split` does.
 
     Args:
@@ -77,7 +86,7 @@ def string_split(input: Any, sep: str | bytes | None = None, maxsplit: int = -1)
         raise TypeError(f"`sep` must be a string or None, but is {sep!r}.")
     separator = as_bytes(sep) if sep else None
 
-    def split(string: Any) -> list[Any]:
+    def split(string: object) -> Sequence[str | bytes]:
         if isinstance(string, str):  # As bytes, because text has more kinds of whitespace.
             return list(map(bytes.decode, string.encode().split(separator, maxsplit)))
         if isinstance(string, bytes):
@@ -96,7 +105,7 @@ def string_split(input: Any, sep: str | bytes | None = None, maxsplit: int = -1)
     return host_tensor(indices, tokens, (*shape, lengths.max(initial=0)), "input")
 
 
-def id_dtype(num_ids: Any, name: str) -> np.dtype:
+def id_dtype(num_ids: int, name: str) -> np.dtype:
     """The narrowest index dtype for this many ids."""
     if not 0 < as_size(num_ids, name) < 2**63:
         raise ValueError(f"`{name}` is {num_ids}, but must be from 1 to 2^63 - 1.")
@@ -109,26 +118,31 @@ def id_dtype(num_ids: Any, name: str) -> np.dtype:
     return dtype
 
 
-def map_items(to_ids: Callable[[Any], np.ndarray], input: Any) -> Any:
+def map_items(
+    to_ids: Callable[[np.ndarray | ArrowArray], np.ndarray], input: SparseTensor | Items
+) -> SparseTensor | np.ndarray:
     """Applies a function of flat items to an array, or to the values of a tensor."""
     if isinstance(input, SparseTensor):
-        return SparseTensor._unchecked(input.indices, map_items(to_ids, input.values), input.shape)
+        items, _ = flatten_items(input.values)
+        ids = to_ids(items).reshape(input.values.shape)
+        return SparseTensor._unchecked(input.indices, ids, input.shape)
     items, shape = flatten_items(input)
     return to_ids(items).reshape(shape)
 
 
-def flatten_items(input: Any) -> tuple[Any, tuple[int, ...]]:
+def flatten_items(input: Items) -> tuple[np.ndarray | ArrowArray, Shape]:
     """The items as a NumPy or Arrow vector, and their shape."""
     require_concrete("input", input)
     if hasattr(input, "null_count") or hasattr(input, "isna"):  # Arrow, Polars or pandas.
         if len(getattr(input, "shape", ())) < 2:
-            return as_arrow(input, "input"), (len(input),)
+            column = as_arrow(input, "input")
+            return column, (len(column),)
         input = np.asarray(input, object)
     array = np.asarray(input, None if hasattr(input, "dtype") else object)
     return (array.astype(object) if array.dtype.kind in "SUT" else array).ravel(), array.shape
 
 
-def as_arrow(column: Any, name: str) -> Any:
+def as_arrow(column: ArrowArray | ArrayLike, name: str) -> ArrowArray:
     """One Arrow array, with NaN in pandas and lists as null."""
     pa = require("pyarrow")
     if isinstance(column, str | bytes | Mapping) or len(getattr(column, "shape", ())) > 1:
@@ -146,14 +160,14 @@ def as_arrow(column: Any, name: str) -> Any:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def _converted_to_arrow(pa: Any, column: Any) -> Any:
+def _converted_to_arrow(pa: ModuleType, column: ArrowArray | ArrayLike) -> ArrowArray:
     try:
         return pa.array(column, from_pandas=True)
     except OverflowError:  # Arrow takes Python's integers for signed ones.
         return pa.array(column, pa.uint64(), from_pandas=True)
 
 
-def as_arrow_bytes(items: Any, name: str) -> Any:
+def as_arrow_bytes(items: np.ndarray | ArrowArray, name: str) -> ArrowArray:
     """Strings, or the decimal strings of integers, as an Arrow array of `large_binary`."""
     pa = require("pyarrow")
     column = as_arrow(items, name)

@@ -1,10 +1,11 @@
 """SVMlight and LIBSVM files, through scikit-learn."""
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_size
 from jsparse._core.extras import require
 from jsparse._core.tensor import SparseTensor
@@ -64,7 +65,7 @@ class _EncodedLines:
 
 
 def write_svmlight(
-    path: FilePath, sp_input: SparseTensor, labels: Any, *, zero_based: bool = False
+    path: FilePath, sp_input: SparseTensor, labels: ArrayLike, *, zero_based: bool = False
 ) -> None:
     """Writes a matrix and its labels, all or nothing. A suffix of .gz, .bz2 or .xz compresses.
 

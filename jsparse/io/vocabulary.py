@@ -3,17 +3,25 @@
 import itertools
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, overload
 
 import numpy as np
 
+from jsparse._core.aliases import ArrowArray
 from jsparse._core.checks import as_size
 from jsparse._core.extras import require
 from jsparse._core.indexing import PADDING
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.files import FilePath, naming, replacing, require_format
 from jsparse.io.host import host_entries
-from jsparse.io.strings import as_arrow_bytes, flatten_items, hash_bucket, id_dtype, map_items
+from jsparse.io.strings import (
+    Items,
+    as_arrow_bytes,
+    flatten_items,
+    hash_bucket,
+    id_dtype,
+    map_items,
+)
 
 _FORMAT, _VERSION = "jsparse.io.Vocabulary", 1
 
@@ -36,7 +44,7 @@ class Vocabulary:
         (3, [1, 2, -1])
     """
 
-    def __init__(self, tokens: Any, num_oov_buckets: int = 1) -> None:
+    def __init__(self, tokens: Items, num_oov_buckets: int = 1) -> None:
         items, shape = flatten_items(tokens)
         if len(shape) != 1:
             raise TypeError(f"`tokens` must be a list or a vector, but has shape {shape}.")
@@ -55,7 +63,7 @@ class Vocabulary:
     @classmethod
     def from_data(
         cls,
-        input: Any,
+        input: SparseTensor | Items,
         *,
         max_tokens: int | None = None,
         min_count: int = 1,
@@ -92,11 +100,15 @@ class Vocabulary:
     def __repr__(self) -> str:
         return f"Vocabulary({len(self._tokens)} tokens, num_oov_buckets={self._num_oov_buckets})"
 
-    def lookup(self, input: Any) -> Any:
+    @overload
+    def lookup(self, input: Items) -> np.ndarray: ...
+    @overload
+    def lookup(self, input: SparseTensor) -> SparseTensor: ...
+    def lookup(self, input: SparseTensor | Items) -> SparseTensor | np.ndarray:
         """The ids of these tokens. It takes and gives the same kinds of array as `hash_bucket`."""
         return map_items(self._lookup_items, input)
 
-    def _lookup_items(self, items: Any) -> np.ndarray:
+    def _lookup_items(self, items: np.ndarray | ArrowArray) -> np.ndarray:
         encoded = as_arrow_bytes(items, "input").dictionary_encode()
         distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
         found = map(self._ids.get, distinct, itertools.repeat(PADDING))

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jsparse._core.aliases import ArrayLike, DTypeLike, Shape
 from jsparse._core.checks import require_sparse
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.files import naming
@@ -72,7 +72,7 @@ def serialize_many_sparse(sp_input: SparseTensor) -> np.ndarray:
 
 
 def deserialize_many_sparse(
-    serialized_sparse: Any, dtype: Any, rank: int | None = None
+    serialized_sparse: ArrayLike, dtype: DTypeLike, rank: int | None = None
 ) -> SparseTensor:
     """Stacks serialised tensors along a new first axis. Each other axis takes its largest length.
 
@@ -107,7 +107,7 @@ def deserialize_many_sparse(
     )
 
 
-def _wire_dtype(dtype: Any) -> np.dtype:
+def _wire_dtype(dtype: DTypeLike) -> np.dtype:
     dtype = jnp.dtype(getattr(dtype, "as_numpy_dtype", dtype))
     dtype = np.dtype(object) if dtype.kind in "SUT" else dtype
     if dtype.name not in _DTYPES:
@@ -115,7 +115,7 @@ def _wire_dtype(dtype: Any) -> np.dtype:
     return dtype
 
 
-def _encode_parts(indices: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> list[bytes]:
+def _encode_parts(indices: np.ndarray, values: np.ndarray, shape: Shape) -> list[bytes]:
     return list(map(_encode, (indices.astype(np.int64), values, np.array(shape, np.int64))))
 
 

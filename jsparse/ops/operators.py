@@ -1,9 +1,9 @@
 """Attaches Python's operators to `SparseTensor`."""
 
-from typing import Any
-
 import jax.numpy as jnp
+from jax import Array
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_dense
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg import sparse_sparse_matmul
@@ -13,19 +13,19 @@ from jsparse.ops.tensor.ordering import transpose
 from jsparse.ops.tensor.slicing import get_item
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul(a: SparseTensor | ArrayLike, b: SparseTensor | ArrayLike) -> SparseTensor | Array:
     if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
         return sparse_sparse_matmul(a, b)
     return sparse_dense_matmul(a, b)
 
 
-def _negative(x: Any) -> Any:
+def _negative(x: SparseTensor | ArrayLike) -> SparseTensor | Array:
     if isinstance(x, SparseTensor):
         return x.with_values(-x.values)
     return -as_dense(x, "the right operand")
 
 
-def _add_from_right(tensor: SparseTensor, other: Any) -> Any:
+def _add_from_right(tensor: SparseTensor, other: SparseTensor | ArrayLike) -> SparseTensor | Array:
     is_start_of_sum = isinstance(other, int) and other == 0
     return tensor if is_start_of_sum else add(other, tensor)
 

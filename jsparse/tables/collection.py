@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jsparse._core.aliases import ArrayLike, AxisName, DTypeLike, Shape
 from jsparse._core.checks import as_dense, as_ids, as_size, require_choice
 from jsparse._core.mesh import MeshAxes, count_shards
 from jsparse._core.tensor import SparseTensor
@@ -55,7 +56,7 @@ class TableConfig:
     combiner: Combiner = "mean"
     _: dataclasses.KW_ONLY
     name: str
-    dtype: Any = np.float32
+    dtype: DTypeLike = np.float32
     sharded: bool | None = None
 
     def __post_init__(self) -> None:
@@ -127,7 +128,7 @@ class TableCollection:
         optimizer: Optimizer | None = None,
         *,
         mesh: Mesh | None = None,
-        axis_name: Any = None,
+        axis_name: AxisName | None = None,
     ) -> None:
         _require_optimizer(optimizer)
         self._tables = _tables_of(features)
@@ -154,7 +155,10 @@ class TableCollection:
         return Tables(stacks, self._layout)
 
     def lookup(
-        self, tables: Tables, ids: Mapping[str, Any], weights: Mapping[str, Any] | None = None
+        self,
+        tables: Tables,
+        ids: Mapping[str, SparseTensor | ArrayLike],
+        weights: Mapping[str, SparseTensor | ArrayLike] | None = None,
     ) -> dict[str, Array]:
         """Each feature's `[batch, dim]` rows, or for a sequence `[batch, length, dim]`.
 
@@ -202,13 +206,13 @@ class TableCollection:
         return Tables(arrays, self._layout), Tables(states, self._layout)
 
     def _stacks(self, mesh: Mesh | None, axes: MeshAxes) -> Iterator[Stack]:
-        alike: dict[Any, list[TableConfig]] = collections.defaultdict(list)
+        alike: dict[tuple[MeshAxes, object], list[TableConfig]] = collections.defaultdict(list)
         for _, table in sorted(self._tables.items()):
-            num_bytes = table.vocabulary_size * table.dim * table.dtype.itemsize
+            num_bytes = table.vocabulary_size * table.dim * np.dtype(table.dtype).itemsize
             sharded = num_bytes > _LARGEST_WHOLE_BYTES if table.sharded is None else table.sharded
             rule = table.optimizer or self._default_optimizer
-            alike[axes if sharded else (), table.dim, table.dtype, rule].append(table)
-        for (own_axes, *_), tables in alike.items():
+            alike[axes if sharded else (), (table.dim, table.dtype, rule)].append(table)
+        for (own_axes, _), tables in alike.items():
             for run in _runs(tables, count_shards(mesh, own_axes)):
                 sizes = tuple(x.vocabulary_size for x in run)
                 yield Stack(tuple(x.name for x in run), sizes, mesh, own_axes)
@@ -222,7 +226,7 @@ class TableCollection:
             )
         return optimizer
 
-    def _require_own(self, value: Any, name: str) -> None:
+    def _require_own(self, value: object, name: str) -> None:
         if not isinstance(value, Tables) or value.layout != self._layout:
             found = repr(value) if isinstance(value, Tables) else f"a {type(value).__name__}"
             raise ValueError(
@@ -230,7 +234,9 @@ class TableCollection:
                 "others with jsparse.train.unstack_tables and stack_tables."
             )
 
-    def _feature(self, name: str, ids: Any, weights: Any) -> Feature:
+    def _feature(
+        self, name: str, ids: SparseTensor | ArrayLike, weights: SparseTensor | ArrayLike | None
+    ) -> Feature:
         config = self._features[name]
         table, ids_name, weights_name = config.table, f"ids[{name!r}]", f"weights[{name!r}]"
         if isinstance(ids, SparseTensor):
@@ -265,12 +271,12 @@ class TableCollection:
                 yield stack, chosen, [x for x in needs if (needs[x] or combiners[0]) == chosen]
 
 
-def default_initializer(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+def default_initializer(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
     """Rows whose expected squared norm is one."""
     return jax.nn.initializers.normal(shape[1] ** -0.5)(key, shape, dtype)
 
 
-def _require_optimizer(optimizer: Any) -> None:
+def _require_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer | None):
         raise TypeError(
             f"`optimizer` is a {type(optimizer).__name__}, but must be one of jsparse's, such as "
@@ -278,14 +284,14 @@ def _require_optimizer(optimizer: Any) -> None:
         )
 
 
-def _require_known(given: Any, name: str, known: Mapping[str, Any]) -> None:
+def _require_known(given: object, name: str, known: Mapping[str, object]) -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"`{name}` must be a dict of features, but is a {type(given).__name__}.")
     if unknown := [x for x in given if x not in known]:
         raise ValueError(f"`{name}` has the keys {unknown}, but may only have {list(known)}.")
 
 
-def _tables_of(features: Any) -> dict[str, TableConfig]:
+def _tables_of(features: object) -> dict[str, TableConfig]:
     if not isinstance(features, Mapping) or not all(
         isinstance(x, FeatureConfig) for x in features.values()
     ):
@@ -300,7 +306,7 @@ def _tables_of(features: Any) -> dict[str, TableConfig]:
     return tables
 
 
-def _row_axes(mesh: Mesh | None, axis_name: Any) -> MeshAxes:
+def _row_axes(mesh: Mesh | None, axis_name: AxisName) -> MeshAxes:
     if mesh is not None and not (isinstance(mesh, Mesh) and mesh.are_all_axes_explicit):
         raise ValueError(
             f"`mesh` is {mesh!r}, but must be a Mesh whose axes are all explicit. Make it with "

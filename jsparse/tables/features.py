@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import Shape
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates
 from jsparse._core.mesh import split_like, whole
 from jsparse._core.tensor import SparseTensor
@@ -23,7 +24,7 @@ from jsparse.tables.stacks import Stack
 class Feature:
     """One feature's ids for a batch."""
 
-    ids: Any  # A `SparseTensor`, or an array of rank 2 or more. The last axis runs along a bag.
+    ids: SparseTensor | Array  # Of rank 2 or more. The last axis runs along a bag.
     weights: Array | None  # Shaped like the array, or the tensor's values.
     table: int = dataclasses.field(metadata={"static": True})  # Its number in the stack.
     sequence_length: int = dataclasses.field(metadata={"static": True})  # 0: pooled.
@@ -33,7 +34,12 @@ class Feature:
         return isinstance(self.ids, SparseTensor)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def array(self) -> Array:
+        """The ids themselves."""
+        return self.ids.values if isinstance(self.ids, SparseTensor) else self.ids
+
+    @property
+    def shape(self) -> Shape:
         """The shape of its result, less the width."""
         return (*self.ids.shape[:-1], *([self.sequence_length] if self.sequence_length else []))
 
@@ -69,10 +75,10 @@ def look_up(stack: Stack, table: Table, features: Sequence[Feature], combiner: s
     else:
         joined = pool(table, rows, bags, weights, batch * columns, combiner)
     joined = whole(joined).reshape(batch, columns * width)
-    pieces = jax.lax.split(joined, [count * width for count in counts], axis=1)
+    results = jax.lax.split(joined, [count * width for count in counts], axis=1)
     return [
-        split_like(piece.reshape(*x.shape, width), x.ids.values if x.is_sparse else x.ids)
-        for piece, x in zip(pieces, features, strict=True)
+        split_like(result.reshape(*x.shape, width), x.array)
+        for result, x in zip(results, features, strict=True)
     ]
 
 
@@ -80,13 +86,15 @@ def look_up(stack: Stack, table: Table, features: Sequence[Feature], combiner: s
 _Slots = tuple[Array, Array, Array | None]
 
 
-def _weights(feature: Feature, ids: Array, dtype: Any) -> Array:
+def _weights(feature: Feature, ids: Array, dtype: np.dtype | None) -> Array:
     given = feature.weights
     return jnp.ones(ids.shape, dtype) if given is None else given.astype(dtype)
 
 
-def _sparse_slots(stack: Stack, feature: Feature, first: int, columns: int, dtype: Any) -> _Slots:
-    tensor, shape = feature.ids, feature.shape
+def _sparse_slots(
+    stack: Stack, feature: Feature, first: int, columns: int, dtype: np.dtype | None
+) -> _Slots:
+    tensor, shape = cast(SparseTensor, feature.ids), feature.shape
     inner = flatten_coordinates(tensor.indices[:, 1 : len(shape)], shape[1:])
     bags = tensor.indices[:, 0] * columns + first + inner
     bags = jnp.where(tensor.entry_mask() & (inner >= 0), bags, PADDING).astype(np.int32)
@@ -95,14 +103,14 @@ def _sparse_slots(stack: Stack, feature: Feature, first: int, columns: int, dtyp
 
 
 def _dense_slots(
-    stack: Stack, placed: list[tuple[Feature, int]], columns: int, dtype: Any
+    stack: Stack, placed: list[tuple[Feature, int]], columns: int, dtype: np.dtype | None
 ) -> _Slots:
     """Example by example, which is the order of the result, so the kernel need not sort."""
     ids, weights, tables, bags = [], [], [], []
     for feature, first in placed:
-        ids.append(_by_example(feature, feature.ids, PADDING))
+        ids.append(_by_example(feature, feature.array, PADDING))
         if dtype is not None:
-            weights.append(_by_example(feature, _weights(feature, feature.ids, dtype), 0))
+            weights.append(_by_example(feature, _weights(feature, feature.array, dtype), 0))
         tables += [feature.table] * ids[-1].shape[1]
         bags += [first + slot // feature.bag_length for slot in range(ids[-1].shape[1])]
     with jax.numpy_dtype_promotion("standard"):
@@ -115,7 +123,7 @@ def _dense_slots(
     )
 
 
-def _by_example(feature: Feature, array: Array, padding: Any) -> Array:
+def _by_example(feature: Feature, array: Array, padding: int) -> Array:
     """`[batch, slots]`, with a sequence cut or padded to its length."""
     if length := feature.sequence_length:
         widths = [(0, 0, 0)] * (array.ndim - 1) + [(0, length - array.shape[-1], 0)]

@@ -1,13 +1,13 @@
 """Tables whose rows are split over devices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, NamedSharding
 
+from jsparse._core.aliases import ArrayLike, DTypeLike
 from jsparse._core.checks import as_size
 from jsparse._core.indexing import as_indices, in_range, is_concrete
 from jsparse._core.mesh import spec_of
@@ -22,7 +22,7 @@ def init_table(
     key: Array,
     shape: Sequence[int],
     sharding: NamedSharding | jax.P,
-    dtype: Any = np.float32,
+    dtype: DTypeLike = np.float32,
 ) -> Array:
     """`initializer(key, shape, dtype)`, of which each device computes only its own shard.
 
@@ -46,7 +46,7 @@ def init_table(
     shape = as_shape(shape, "shape")
     if isinstance(sharding, jax.P):
         sharding = NamedSharding(jax.sharding.get_mesh(), sharding)
-    mesh: Any = sharding.mesh
+    mesh = sharding.mesh
     bits, impl = jax.random.key_data(key), jax.random.key_impl(key)
     explicit = [[x for x in jax.tree.leaves(y) if x in mesh.explicit_axes] for y in sharding.spec]
 
@@ -65,7 +65,7 @@ def init_table(
     return jax.jit(make, out_shardings=sharding)(bits)
 
 
-def interleave(ids: Any, num_rows: int) -> Array:
+def interleave(ids: ArrayLike, num_rows: int) -> Array:
     """The row that holds each id, in a layout that deals consecutive ids out to all shards.
 
     A shard is a block of consecutive rows, so ids that are sorted by frequency would load the first

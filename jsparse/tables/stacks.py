@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ import numpy as np
 from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh, make_single_device_sharding
 
+from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Shape, Shaped
 from jsparse._core.indexing import PADDING, is_concrete
 from jsparse._core.mesh import MeshAxes, count_shards, spec_of
 from jsparse._core.slices import is_slices
@@ -65,7 +65,7 @@ class Stack:
         """Padded until each shard can send an equal part to every other."""
         return _round_up(self.size(name), self.num_shards**2)
 
-    def rows_of(self, ids: Array, tables: Any) -> Array:
+    def rows_of(self, ids: Array, tables: int | np.ndarray) -> Array:
         """The rows of ids of the tables that are numbered `tables`, which broadcasts against them.
 
         A negative id gives -1, and one beyond its own table gives the row beyond the stack.
@@ -88,14 +88,14 @@ class Tables:
     change, so read, write and save rows through `unstack_tables` and `stack_tables`.
     """
 
-    stacks: dict[str, Any]
+    stacks: dict[str, PyTree]
     layout: tuple[Stack, ...] = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"Tables({' | '.join(', '.join(stack.names) for stack in self.layout)})"
 
 
-def unstack_tables(tree: Any) -> Any:
+def unstack_tables(tree: PyTree) -> PyTree:
     """Replaces each `Tables` in a pytree with a dict from names to copies of the tables.
 
     This is the form to save: its paths depend neither on the mesh nor on the stacking, and row `i`
@@ -109,7 +109,7 @@ def unstack_tables(tree: Any) -> Any:
         (10, 4)
     """
 
-    def unstack(node: Any) -> Any:
+    def unstack(node: PyTree) -> PyTree:
         if not _is_tables(node):
             return node
         return {
@@ -123,7 +123,7 @@ def unstack_tables(tree: Any) -> Any:
     return jax.tree.map(unstack, tree, is_leaf=_is_tables)
 
 
-def stack_tables(tree: Any, like: Any) -> Any:
+def stack_tables(tree: PyTree, like: PyTree) -> PyTree:
     """The inverse of `unstack_tables`. It also takes tables without padding, and NumPy arrays.
 
     Args:
@@ -140,7 +140,7 @@ def stack_tables(tree: Any, like: Any) -> Any:
         [[4.]]
     """
 
-    def stack_node(model: Any, node: Any) -> Any:
+    def stack_node(model: PyTree, node: PyTree) -> PyTree:
         if not _is_tables(model):
             return node
         names = sorted(name for stack in model.layout for name in stack.names)
@@ -160,7 +160,7 @@ def stack_tables(tree: Any, like: Any) -> Any:
     return jax.tree.map(stack_node, like, tree, is_leaf=_is_tables)
 
 
-def filled(stack: Stack, row_shape: tuple[int, ...], dtype: Any, make: Callable[[str], Any]) -> Any:
+def filled(stack: Stack, row_shape: Shape, dtype: DTypeLike, make: Callable[[str], Array]) -> Array:
     """The array of a stack. Holds just one of the tables that `make` returns at a time."""
     array = _zeros_on(stack.sharding)((stack.height, *row_shape), dtype)
     for name in stack.names:
@@ -174,14 +174,14 @@ def _zeros_on(sharding: NamedSharding | None) -> Callable[..., Array]:
     if sharding is None:
         return jax.jit(jnp.zeros, static_argnums=(0, 1))
 
-    def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    def zeros(shape: Shape, dtype: DTypeLike) -> Array:
         with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
             return jnp.zeros(shape, dtype, out_sharding=sharding)
 
     return jax.jit(zeros, static_argnums=(0, 1), out_shardings=sharding)
 
 
-def _is_tables(node: Any) -> bool:
+def _is_tables(node: object) -> bool:
     return isinstance(node, Tables)
 
 
@@ -189,7 +189,7 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _has_rows(stack: Stack, leaf: Any) -> bool:
+def _has_rows(stack: Stack, leaf: Shaped) -> bool:
     """False for a scalar, such as a count of steps, which all of a stack's tables share."""
     if is_slices(leaf) or leaf.shape[:1] not in [(), (stack.height,)]:
         raise ValueError(
@@ -199,18 +199,22 @@ def _has_rows(stack: Stack, leaf: Any) -> bool:
     return leaf.ndim > 0
 
 
-def _table_of(stack: Stack, name: str, leaf: Any) -> Any:
+def _table_of(
+    stack: Stack, name: str, leaf: Array | jax.ShapeDtypeStruct
+) -> Array | jax.ShapeDtypeStruct:
     has_rows = _has_rows(stack, leaf)
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return _read(stack, name, leaf) if has_rows else leaf
-    sharding: Any = stack.sharding or make_single_device_sharding(jax.local_devices()[0])
+    sharding: jax.sharding.Sharding = stack.sharding or make_single_device_sharding(
+        jax.local_devices()[0]
+    )
     if stack.mesh is not None and not has_rows:
         sharding = NamedSharding(stack.mesh, P())
     shape = (stack.unstacked_height(name), *leaf.shape[1:]) if has_rows else ()
     return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
 
 
-def _stack_of(stack: Stack, model: Any, *leaves: Any) -> Any:
+def _stack_of(stack: Stack, model: Shaped, *leaves: ArrayLike) -> Array:
     if _has_rows(stack, model):
         given = dict(zip(stack.names, leaves, strict=True))
         return filled(
@@ -225,7 +229,7 @@ def _stack_of(stack: Stack, model: Any, *leaves: Any) -> Any:
     return scalar if stack.mesh is None else jax.device_put(scalar, NamedSharding(stack.mesh, P()))
 
 
-def _placed(stack: Stack, name: str, table: Any, model: Any) -> Any:
+def _placed(stack: Stack, name: str, table: ArrayLike, model: Shaped) -> Array:
     """A table as `_write` takes it."""
     size, height = stack.size(name), stack.unstacked_height(name)
     table = table if isinstance(table, Array) else np.asarray(table)

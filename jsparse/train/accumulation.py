@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from jsparse._core.aliases import PyTree, Scalar, TreeDef
 from jsparse._core.checks import as_size, require_choice
 from jsparse._core.failures import OnError, guard
 from jsparse._core.indexing import PADDING, accumulator_dtype, along_rows, in_range, take_rows
@@ -17,6 +18,7 @@ from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
 from jsparse.kernels.group.kernel import group
 from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train import leaves
+from jsparse.train.leaves import Gradient
 
 Reduction = Literal["mean", "sum"]
 
@@ -28,9 +30,9 @@ class AccumulatorState(NamedTuple):
     """How often the gradients have been taken. Gradients of an earlier step are stale."""
     count: Array  # type: ignore[assignment]
     """The number of gradients accepted since they were last taken."""
-    sums: Any
+    sums: PyTree
     """A pytree like the gradients, in float32 or wider. Its `IndexedSlices` have distinct ids."""
-    row_counts: Any
+    row_counts: PyTree
     """For each slot of those `IndexedSlices`, the number of gradients that touched its row."""
 
 
@@ -60,7 +62,7 @@ class Accumulator:
         [0. 2. 5.] 1
     """
 
-    capacity: Any
+    capacity: int | PyTree
     reduction: Reduction = "mean"
     _: dataclasses.KW_ONLY
     on_error: OnError = "raise"
@@ -70,7 +72,7 @@ class Accumulator:
         require_choice(self.reduction, get_args(Reduction), "reduction")
         require_choice(self.on_error, get_args(OnError), "on_error")
 
-    def init(self, grads: Any) -> AccumulatorState:
+    def init(self, grads: PyTree) -> AccumulatorState:
         """An empty state, at step 0.
 
         Args:
@@ -78,12 +80,14 @@ class Accumulator:
                 `jax.eval_shape(jsparse.grad(loss_fn), params, batch)` will do.
         """
 
-        def zeros(capacity: int, grads: Any) -> Any:
+        def zeros(capacity: int, grads: PyTree) -> PyTree:
             return jax.tree.map(functools.partial(_zeros, capacity), grads, is_leaf=is_slices)
 
         return _empty(jnp.zeros((), np.int32), jax.tree.map(zeros, self.capacity, grads))
 
-    def add(self, grads: Any, state: AccumulatorState, step: Any = None) -> AccumulatorState:
+    def add(
+        self, grads: PyTree, state: AccumulatorState, step: Scalar | None = None
+    ) -> AccumulatorState:
         """The state with one more gradient in it.
 
         Args:
@@ -95,7 +99,7 @@ class Accumulator:
         is_fresh = jnp.asarray(True if step is None else state.step <= step)
         if is_fresh.ndim:
             raise ValueError(f"`step` has shape {is_fresh.shape}, but must be a scalar.")
-        tree: Any
+        tree: TreeDef
         paths_and_sums, tree = jax.tree.flatten_with_path(state.sums, _is_sum)
         others = map(tree.flatten_up_to, (state.row_counts, grads))
         pairs = [
@@ -106,14 +110,14 @@ class Accumulator:
         count = state.count + is_fresh.astype(np.int32)
         return AccumulatorState(state.step, count, sums, row_counts)
 
-    def take(self, state: AccumulatorState) -> tuple[Any, AccumulatorState]:
+    def take(self, state: AccumulatorState) -> tuple[PyTree, AccumulatorState]:
         """The reduced gradient, and an empty state at the next step.
 
         It does not wait as TensorFlow's does: `state.count` says how many gradients there are.
         """
 
-        def mean(total: Any, counts: Array | None) -> Any:
-            if is_slices(total):
+        def mean(total: Gradient, counts: Array) -> Gradient:
+            if isinstance(total, IndexedSlices):
                 return total._map_values(lambda values: _divided(values, counts))
             return _divided(total, state.count)
 
@@ -122,16 +126,23 @@ class Accumulator:
             grads = jax.tree.map(mean, state.sums, state.row_counts, is_leaf=is_slices)
         return grads, _empty(jnp.asarray(optax.safe_increment(state.step)), state.sums)
 
-    def _add(self, path: str, total: Any, counts: Any, grad: Any, is_fresh: Array) -> Any:
+    def _add(
+        self,
+        path: str,
+        total: Gradient | None,
+        counts: Array | None,
+        grad: Gradient | None,
+        is_fresh: Array,
+    ) -> tuple[Gradient | None, Array | None]:
         if grad is None or total is None:
             return total, counts
         grad = leaves.widened(grad)
         leaves.check_gradient(grad, total, f"grads{path}", f"state.sums{path}")
-        if not is_slices(total):
+        if not isinstance(total, IndexedSlices):
             return jnp.where(
                 is_fresh, total + leaves.densified(grad).astype(total.dtype), total
             ), None
-        if not is_slices(grad):
+        if not isinstance(grad, IndexedSlices):
             raise TypeError(
                 f"`grads{path}` is dense, but `init` was given IndexedSlices for it. "
                 "jsparse.grad's `require_sparse` says why a gradient is dense."
@@ -170,15 +181,15 @@ def _add_rows(
     return summed, earlier + is_touched.astype(np.int32), groups.size
 
 
-def _is_sum(x: Any) -> bool:
+def _is_sum(x: object) -> bool:
     return x is None or is_slices(x)  # None stands for a leaf that is not trained.
 
 
-def _zeros(capacity: int, grad: Any) -> Any:
+def _zeros(capacity: int, grad: Gradient) -> Gradient | None:
     if not leaves.is_trained(grad):
         return None
     dtype = accumulator_dtype(grad.dtype)
-    if not is_slices(grad):
+    if not isinstance(grad, IndexedSlices):
         return jnp.zeros(grad.shape, dtype)
     slots = min(capacity, grad.shape[0])
     id_dtype = jax.dtypes.canonicalize_dtype(np.int32 if grad.shape[0] < 2**31 else np.int64)
@@ -186,14 +197,14 @@ def _zeros(capacity: int, grad: Any) -> Any:
     return IndexedSlices._from_terms(terms, grad.shape)
 
 
-def _empty(step: Array, like: Any) -> AccumulatorState:
-    def row_counts(total: Any) -> Array | None:
-        return jnp.zeros(total.capacity, np.int32) if is_slices(total) else None
+def _empty(step: Array, like: PyTree) -> AccumulatorState:
+    def row_counts(total: Gradient) -> Array | None:
+        return jnp.zeros(total.capacity, np.int32) if isinstance(total, IndexedSlices) else None
 
     sums = jax.tree.map(jnp.zeros_like, like)  # The zeros of sealed ids are padding.
     counts = jax.tree.map(row_counts, sums, is_leaf=is_slices)
     return AccumulatorState(step, jnp.zeros((), np.int32), sums, counts)
 
 
-def _divided(values: Array, counts: Any) -> Array:
+def _divided(values: Array, counts: Array) -> Array:
     return values / along_rows(jnp.maximum(counts, 1).astype(values.dtype), values)

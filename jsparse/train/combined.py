@@ -1,22 +1,23 @@
 """One optimiser from a sparse rule for the tables and an optax transformation for the rest."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
 
+from jsparse._core.aliases import PyTree, SameTree, TreeDef
 from jsparse._core.slices import is_slices
 from jsparse.ops.tensor.dense import to_dense
-from jsparse.train.optimizer import Optimizer
+from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.transforms import apply_updates
 
 
 class CombinedState(NamedTuple):
     """The state of a `Combined` optimiser. Checkpoints store its field names."""
 
-    sparse: Any
+    sparse: State
     """The state of the tables' optimiser."""
-    dense: Any
+    dense: optax.OptState
     """The state of the optax transformation."""
 
 
@@ -44,7 +45,9 @@ class Combined:
         [1.  0.5 1. ] 1.0
     """
 
-    def __init__(self, sparse: Optimizer, dense: optax.GradientTransformation, grads: Any) -> None:
+    def __init__(
+        self, sparse: Optimizer, dense: optax.GradientTransformation, grads: PyTree
+    ) -> None:
         if not hasattr(sparse, "apply"):
             raise TypeError(
                 f"`sparse` is a {type(sparse).__name__}, but must be an optimiser of "
@@ -59,14 +62,14 @@ class Combined:
                 "jsparse.grad, whose `require_sparse` says why a gradient is dense."
             )
 
-    def init(self, params: Any) -> CombinedState:
+    def init(self, params: PyTree) -> CombinedState:
         """The state of both sides."""
         tables, others = self._split(params, "params")
         return CombinedState(self._sparse.init(tables), self._dense.init(others))
 
     def apply(
-        self, grads: Any, state: CombinedState, params: Any, **extra_args: Any
-    ) -> tuple[Any, CombinedState]:
+        self, grads: PyTree, state: CombinedState, params: SameTree, **extra_args: PyTree
+    ) -> tuple[SameTree, CombinedState]:
         """One step, fused for the tables. `extra_args` go to the optax transformation."""
         of_tables, of_others = self._split(grads, "grads")
         tables, others = self._split(params, "params")
@@ -76,8 +79,8 @@ class Combined:
         return self._merge(params, tables, others), CombinedState(sparse, dense)
 
     def update(
-        self, updates: Any, state: CombinedState, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, CombinedState]:
+        self, updates: PyTree, state: CombinedState, params: PyTree = None, **extra_args: PyTree
+    ) -> tuple[PyTree, CombinedState]:
         """optax's form of a step: from gradients to the changes, for `apply_updates`."""
         of_tables, of_others = self._split(updates, "updates")
         tables, others = (None, None) if params is None else self._split(params, "params")
@@ -85,18 +88,20 @@ class Combined:
         of_others, dense = self._update_others(of_others, state, others, extra_args)
         return self._merge(updates, of_tables, of_others), CombinedState(sparse, dense)
 
-    def _update_others(self, grads: Any, state: CombinedState, params: Any, extra: Any) -> Any:
+    def _update_others(
+        self, grads: PyTree, state: CombinedState, params: PyTree, extra: dict[str, PyTree]
+    ) -> PyTree:
         # A leaf that this step does not use, or only looks up, may have slices after all.
         grads = jax.tree.map(lambda x: to_dense(x) if is_slices(x) else x, grads, is_leaf=is_slices)
         return self._dense.update(grads, state.dense, params, **extra)
 
-    def _split(self, tree: Any, name: str) -> tuple[Any, Any]:
+    def _split(self, tree: PyTree, name: str) -> tuple[PyTree, PyTree]:
         if (shapes := _shapes(tree)) != self._shapes:
             raise ValueError(
                 f"`{name}` has leaves of shapes {shapes}, but this optimiser was made from a "
                 f"gradient with {self._shapes}. Make it from a gradient of these parameters."
             )
-        structure: Any
+        structure: TreeDef
         items, structure = jax.tree.flatten(tree, is_slices)
         pairs = list(zip(items, self._is_table, strict=True))
         return (
@@ -104,11 +109,11 @@ class Combined:
             structure.unflatten([optax.MaskedNode() if is_table else x for x, is_table in pairs]),
         )
 
-    def _merge(self, like: Any, tables: Any, others: Any) -> Any:
-        structure: Any = jax.tree.structure(like, is_slices)
+    def _merge(self, like: PyTree, tables: PyTree, others: PyTree) -> PyTree:
+        structure: TreeDef = jax.tree.structure(like, is_slices)
         sides = zip(*map(structure.flatten_up_to, (tables, others)), self._is_table, strict=True)
         return structure.unflatten([x if is_table else other for x, other, is_table in sides])
 
 
-def _shapes(tree: Any) -> list[tuple[int, ...]]:
+def _shapes(tree: PyTree) -> list[tuple[int, ...]]:
     return [getattr(x, "shape", ()) for x in jax.tree.leaves(tree, is_slices)]

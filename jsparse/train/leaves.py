@@ -1,6 +1,6 @@
 """An optimiser's work on one parameter."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train.row_rule import only_adds
 
 Gradient = Array | IndexedSlices
-SameGradient = TypeVar("SameGradient", Array, IndexedSlices)
+SameGradient = TypeVar("SameGradient", bound=Gradient)
 
 
 def is_trained(leaf: object) -> bool:
@@ -45,7 +45,9 @@ def weights_of(param: PyTree) -> PyTree:
 
 def widened(grad: SameGradient) -> SameGradient:
     """A sparse or dense gradient, in the dtype in which it is summed."""
-    return grad._map_values(_widened) if isinstance(grad, IndexedSlices) else _widened(grad)
+    if isinstance(grad, IndexedSlices):
+        return cast(SameGradient, grad._map_values(_widened))
+    return cast(SameGradient, _widened(grad))
 
 
 def _widened(x: Array) -> Array:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, ParamSpec, TypedDict
+from typing import NamedTuple, ParamSpec, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jsparse._core.aliases import PyTree, SameTree
+from jsparse._core.aliases import PyTree, SameTree, Scalar, TreeDef
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import accumulator_dtype, is_concrete
 from jsparse._core.slices import is_slices
@@ -38,7 +38,7 @@ class State(NamedTuple):
 
     count: Array  # type: ignore[assignment]
     """The number of steps taken."""
-    slots: dict[str, Any]
+    slots: dict[str, PyTree]
     """For each of the rule's slots, a pytree like the parameters."""
 
 
@@ -117,11 +117,11 @@ class Optimizer:
         _check_bounds(self.gradient_bounds, "gradient_bounds")
         _check_bounds(self.weight_bounds, "weight_bounds")
 
-    def init(self, params: Any) -> State:
+    def init(self, params: PyTree) -> State:
         """The state for a pytree of arrays, sharded as they are. It can be donated at once."""
         return self._compiled_init(params)
 
-    def apply(self, grads: Any, state: State, params: Any) -> tuple[Any, State]:
+    def apply(self, grads: PyTree, state: State, params: SameTree) -> tuple[SameTree, State]:
         """One fused step. Returns the new parameters and state.
 
         Rows that an `IndexedSlices` does not touch stay as they are, with their state, and so does
@@ -132,8 +132,8 @@ class Optimizer:
             return self._compiled_apply(grads, state, params)
 
     def update(
-        self, updates: Any, state: State, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, State]:
+        self, updates: PyTree, state: State, params: PyTree = None, **extra_args: object
+    ) -> tuple[PyTree, State]:
         """optax's form of a step: from gradients to the changes, for `apply_updates`.
 
         A sparse gradient gives an `IndexedSlices` with distinct ids. Writing those rows out takes
@@ -148,11 +148,11 @@ class Optimizer:
         return jax.jit(self._init)
 
     @functools.cached_property
-    def _compiled_apply(self) -> Callable[..., tuple[Any, State]]:
+    def _compiled_apply(self) -> Callable[..., tuple[PyTree, State]]:
         return jax.jit(self._apply)
 
     @functools.cached_property
-    def _compiled_update(self) -> Callable[..., tuple[Any, State]]:
+    def _compiled_update(self) -> Callable[..., tuple[PyTree, State]]:
         return jax.jit(self._update)
 
     def _init(self, params: PyTree) -> State:
@@ -208,6 +208,7 @@ class Optimizer:
         rate = self.learning_rate
         rate = rate(state.count) if callable(rate) else rate
         count = jnp.asarray(optax.safe_increment(state.count), np.int32)
+        tree: TreeDef
         paths_and_params, tree = jax.tree.flatten_with_path(params, is_table)
         others = map(tree.flatten_up_to, (grads, *map(state.slots.get, names)))
         results: list[list[PyTree]] = []
@@ -236,7 +237,7 @@ class Optimizer:
                     f"{wanted}. Make the state with `init`, from these parameters."
                 )
 
-    def _row_function(self, rate: Any, count: Array, dtype: np.dtype) -> RowFunction:
+    def _row_function(self, rate: Scalar, count: Array, dtype: np.dtype) -> RowFunction:
         step = Step(jnp.asarray(rate, dtype), count.astype(dtype))
         if step.learning_rate.ndim:
             raise ValueError(f"`learning_rate` has shape {jnp.shape(rate)}, but must be a scalar.")
@@ -247,7 +248,7 @@ class Optimizer:
         return with_bounds(function, self.gradient_bounds, self.weight_bounds)
 
     @functools.cached_property
-    def _call(self) -> tuple[Any, Mapping[str, Any]]:
+    def _call(self) -> tuple[Callable[..., "Optimizer"], Mapping[str, object]]:
         """What made this optimiser, and from which arguments. `rule_factory` overwrites it."""
         return type(self), {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}
 
@@ -287,7 +288,7 @@ def rule_factory(make: Callable[Arguments, Optimizer]) -> Callable[Arguments, Op
     return factory
 
 
-def _by_value(setting: Any) -> Hashable:
+def _by_value(setting: object) -> Hashable:
     if isinstance(setting, Slot):
         setting = vars(setting)
     if isinstance(setting, Mapping):
@@ -298,20 +299,20 @@ def _by_value(setting: Any) -> Hashable:
     return setting if is_value else ("object", id(setting))
 
 
-def _describe(array: Any) -> str:
+def _describe(array: object) -> str:
     return f"{array.dtype}{list(array.shape)}" if isinstance(array, _SHAPED) else repr(array)
 
 
 _SHAPED = (Array, jax.ShapeDtypeStruct)
 
 
-def _check_bounds(bounds: Any, name: str) -> None:
+def _check_bounds(bounds: Bounds | None, name: str) -> None:
     if bounds is None:
         return
-    is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
-    if not is_pair or (
-        all(x is not None for x in bounds) and is_concrete(bounds) and not bounds[0] <= bounds[1]
-    ):
+    is_valid = isinstance(bounds, tuple | list) and len(bounds) == 2
+    if is_valid and bounds[0] is not None and bounds[1] is not None and is_concrete(bounds):
+        is_valid = bounds[0] <= bounds[1]
+    if not is_valid:
         raise ValueError(
             f"`{name}` is {bounds!r}, but must be a pair (low, high) with low <= high. "
             "None leaves a side open."

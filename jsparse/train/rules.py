@@ -10,12 +10,12 @@ from jsparse.train.optimizer import Optimizer, Options, rule_factory
 from jsparse.train.row_rule import RowState, Slot, Step
 
 
-def _under_root(eps: Any, like: Array) -> Array:
+def _under_root(eps: Array | float, like: Array) -> Array:
     """`eps`, but at least the smallest normal number, so that a zero gradient gives no 0 / 0."""
     return jnp.maximum(jnp.asarray(eps, like.dtype), jnp.finfo(like.dtype).tiny)
 
 
-def _beside_root(eps: Any, like: Array) -> Array:
+def _beside_root(eps: Array | float, like: Array) -> Array:
     """The same for an `eps` that is added to a root. It covers squares that underflow too."""
     return jnp.maximum(jnp.asarray(eps, like.dtype), jnp.sqrt(jnp.finfo(like.dtype).tiny))
 
@@ -24,12 +24,12 @@ def _average(mean: Array, x: Array, decay: float) -> Array:
     return decay * mean + (1 - decay) * x
 
 
-def _shrink(x: Array, amount: Any) -> Array:
+def _shrink(x: Array, amount: Array | float) -> Array:
     """Moves `x` towards zero by `amount`, and no further."""
     return x - jnp.clip(x, -amount, amount)
 
 
-def _is_constant(setting: Any, value: float) -> bool:
+def _is_constant(setting: Array | float, value: float) -> bool:
     return not isinstance(setting, Array) and setting == value
 
 

@@ -1,6 +1,6 @@
 """Norms, sums and updates of pytrees that hold `IndexedSlices`."""
 
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from jsparse._core.aliases import AxisName, PyTree, SameTree
 from jsparse._core.checks import require_choice
 from jsparse._core.mesh import vary_alike, varying_axes
 from jsparse._core.slices import IndexedSlices, is_slices
@@ -20,7 +21,7 @@ from jsparse.train.accumulation import Reduction
 
 
 @jax.jit
-def apply_updates(params: Any, updates: Any) -> Any:
+def apply_updates(params: SameTree, updates: PyTree) -> SameTree:
     """Adds updates to parameters, like `optax.apply_updates`, but on the fused row update.
 
     Sums are taken in float32 or wider, and each parameter keeps its dtype.
@@ -52,7 +53,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
 
 
 @jax.jit
-def global_norm(updates: Any) -> Array:
+def global_norm(updates: PyTree) -> Array:
     """The Euclidean norm of a whole pytree. Duplicate ids are summed first, and padding is skipped.
 
     Args:
@@ -87,13 +88,15 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
         [0. 2. 0.]
     """
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        updates: SameTree, state: optax.OptState, params: PyTree = None
+    ) -> tuple[SameTree, optax.OptState]:
         norm = global_norm(updates)
         limit = jnp.asarray(max_norm, norm.dtype)
         is_within = norm <= limit
         factor = jnp.where(is_within, 1, limit / jnp.where(is_within, 1, norm))
 
-        def scaled(x: Any) -> Any:
+        def scaled(x: PyTree) -> PyTree:
             if is_slices(x):
                 return x._map_values(scaled)
             if not leaves.is_trained(x):
@@ -106,7 +109,9 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
 
 
-def all_reduce_gradients(grads: Any, axis_name: Any, reduction: Reduction = "mean") -> Any:
+def all_reduce_gradients(
+    grads: SameTree, axis_name: AxisName, reduction: Reduction = "mean"
+) -> SameTree:
     """Inside `jax.shard_map`, combines the gradients of each device's own loss.
 
     This is TensorFlow's `CrossShardOptimizer`: pass the result to `opt.apply`. `IndexedSlices` stay
@@ -132,11 +137,11 @@ def all_reduce_gradients(grads: Any, axis_name: Any, reduction: Reduction = "mea
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     is_tracked = bool(varying_axes(lax.axis_index(names)))
 
-    def combined(grad: Any) -> Any:
-        arrays, tree = jax.tree.flatten(grad._terms if is_slices(grad) else grad)
+    def combined(grad: leaves.Gradient) -> leaves.Gradient:
+        arrays, tree = jax.tree.flatten(grad._terms if isinstance(grad, IndexedSlices) else grad)
         arrays = vary_alike(arrays)
         axes = tuple(name for name in names if not is_tracked or name in varying_axes(arrays[0]))
-        if axes and is_slices(grad):
+        if axes and isinstance(grad, IndexedSlices):
             terms = gather_terms(jax.tree.unflatten(tree, arrays), axes, is_invariant=is_tracked)
             grad = IndexedSlices._from_terms(terms, grad.shape)
         elif axes:

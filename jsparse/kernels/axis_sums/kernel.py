@@ -1,13 +1,13 @@
 """Dense sums of entries over some axes. The CPU kernel reads each slot just once."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import PyTree, Shape, Shaped
 from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range, flatten_coordinates
 from jsparse.kernels.group.kernel import MOST_NATIVE_COLUMNS, native_bounds
 from jsparse.kernels.products.kernel import sum_by_row
@@ -20,18 +20,22 @@ _SHORTEST_CHUNK = 2**15
 
 
 def axis_sums(
-    keys: Array, values: Array, bounds: tuple[int, ...], kept: tuple[int, ...]
+    keys: Array, values: Array, bounds: Shape, kept: tuple[int, ...]
 ) -> tuple[Array, Array]:
     """The flat sums over all axes but the `kept` ones, and which of the sums have any terms."""
     return _kernel(keys, values, bounds=bounds, kept=kept)
 
 
-def _result_types(keys: Any, values: Any, *, bounds: tuple[int, ...], kept: Any) -> Any:
+def _result_types(
+    keys: Shaped, values: Shaped, *, bounds: Shape, kept: tuple[int, ...]
+) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
     shape = (math.prod(bounds[axis] for axis in kept),)
     return jax.ShapeDtypeStruct(shape, values.dtype), jax.ShapeDtypeStruct(shape, bool)
 
 
-def _by_rows(keys: Array, values: Array, *, bounds: tuple[int, ...], kept: Any) -> Any:
+def _by_rows(
+    keys: Array, values: Array, *, bounds: Shape, kept: tuple[int, ...]
+) -> tuple[Array, Array]:
     shape = tuple(bounds[axis] for axis in kept)
     places = flatten_coordinates(keys[:, np.array(kept, int)], shape)
     places, size = jnp.where(all_in_range(keys, bounds), places, PADDING), math.prod(shape)
@@ -43,13 +47,15 @@ def _by_rows(keys: Array, values: Array, *, bounds: tuple[int, ...], kept: Any) 
     return terms.sum(keepdims=True).astype(values.dtype), has_terms
 
 
-def _with_xla(platform: str, keys: Array, values: Array, **params: Any) -> Any:
+def _with_xla(
+    platform: str, keys: Array, values: Array, **params: tuple[int, ...]
+) -> tuple[Array, Array]:
     return _by_rows(keys, values, **params)
 
 
 def _natively(
-    platform: str, keys: Array, values: Array, *, bounds: tuple[int, ...], kept: Any
-) -> Any:
+    platform: str, keys: Array, values: Array, *, bounds: Shape, kept: tuple[int, ...]
+) -> tuple[Array, Array]:
     sums, has_terms = _result_types(keys, values, bounds=bounds, kept=kept)
     is_supported = values.dtype in NATIVE_FLOATS and len(bounds) <= MOST_NATIVE_COLUMNS
     if not (is_supported and 1 < sums.size <= len(keys)):
@@ -66,13 +72,15 @@ def _natively(
     strides = np.zeros(len(bounds), np.int64)
     strides[list(kept)] = [math.prod(bounds[k] for k in kept if k > axis) for axis in kept]
     limits = np.array(native_bounds(bounds, keys.dtype), np.int64)
-    sums, has_terms, _ = call_native(
+    totals, is_used, _ = call_native(
         platform, "axis_sums", results, keys, values, bounds=limits, strides=strides
     )
-    return sums.astype(values.dtype), has_terms
+    return totals.astype(values.dtype), is_used
 
 
-def _batch(size: int, operands: Any, batched: Any, **params: Any) -> Any:
+def _batch(
+    size: int, operands: PyTree, batched: PyTree, **params: tuple[int, ...]
+) -> tuple[Array, Array]:
     axes = tuple(0 if is_batched else None for is_batched in batched)
     return jax.vmap(lambda keys, values: _by_rows(keys, values, **params), axes)(*operands)
 

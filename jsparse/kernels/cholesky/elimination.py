@@ -1,14 +1,15 @@
 """The host's work on a symmetric pattern: a fill-reducing order, and the factor's structure."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
+from jsparse._core.aliases import ScipyMatrix
 from jsparse.kernels.cholesky.panels import Panels
 from jsparse.kernels.shared.host_loops import HostLoop
 
 # A `scipy.sparse.csr_array` of a lower triangle with its whole diagonal.
-Triangle = Any
+Triangle: TypeAlias = ScipyMatrix
 
 _order_by_amd = HostLoop("order_by_amd", int, *[np.int32] * 3)
 _walk_rows = HostLoop("walk_rows", int, *[np.int32] * 6)
@@ -130,7 +131,13 @@ def _walk(
     return parents
 
 
-def _walk_in_python(triangle: Triangle, owners: Any, parents: Any, cursors: Any, rows: Any) -> None:
+def _walk_in_python(
+    triangle: Triangle,
+    owners: memoryview,
+    parents: memoryview,
+    cursors: memoryview,
+    rows: np.ndarray | None,
+) -> None:
     """A row of the factor lies in the panels on the tree's paths from its entries up to itself."""
     offsets, columns = triangle.indptr.tolist(), triangle.indices.tolist()
     last_rows = [-1] * len(parents)

@@ -1,13 +1,14 @@
 """The numeric Cholesky factorisation, with derivatives of any order, and solves by its factor."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import Shaped
 from jsparse.kernels.cholesky import with_numpy as cholesky_numpy
 from jsparse.kernels.cholesky.panels import Panels, coordinates
 from jsparse.kernels.products.kernel import sum_by_row
@@ -29,7 +30,12 @@ def factorize(
 
 
 @factorize.defjvp
-def _factorize_jvp(order: int, size: int, primals: Any, tangents: Any) -> Any:
+def _factorize_jvp(
+    order: int,
+    size: int,
+    primals: tuple[Array, Array, Panels],
+    tangents: tuple[Array, Array, Panels],
+) -> tuple[tuple[Array, Array, Array], tuple[Array, Array, Array]]:
     _, places, panels = primals
     factor, diagonal, pivots = factorize(*primals, order, size)
 
@@ -40,10 +46,10 @@ def _factorize_jvp(order: int, size: int, primals: Any, tangents: Any) -> Any:
         first = planned_product(tangent, factor.conj(), patterns, shape)
         return first + planned_product(factor, tangent.conj(), patterns, shape)
 
-    def invert(_: Any, change: Array) -> Array:
+    def invert(_: object, change: Array) -> Array:
         return _derivative_kernel(factor, change, panels, order=order, adjoint=False)
 
-    def invert_transpose(_: Any, change: Array) -> Array:
+    def invert_transpose(_: object, change: Array) -> Array:
         return _derivative_kernel(factor, change.conj(), panels, order=order, adjoint=True).conj()
 
     change = sum_by_row(tangents[0], places, size)
@@ -56,32 +62,43 @@ def solve_factored(factor: Array, panels: Panels, b: Array) -> Array:
     return _solve_kernel(b, factor, panels)
 
 
-def _factor_types(entries: Any, places: Any, panels: Any, *, order: int, stored: int) -> Any:
+def _factor_types(
+    entries: Shaped, places: Shaped, panels: Panels, *, order: int, stored: int
+) -> Sequence[jax.ShapeDtypeStruct]:
     real = jax.ShapeDtypeStruct((order,), np.finfo(entries.dtype).dtype)
     return jax.ShapeDtypeStruct((stored,), entries.dtype), real, real
 
 
 def _factor_natively(
-    platform: str, entries: Array, places: Array, panels: Panels, **sizes: Any
-) -> Any:
+    platform: str, entries: Array, places: Array, panels: Panels, **sizes: int
+) -> Sequence[Array]:
     types = _factor_types(entries, places, panels, **sizes)
     return call_native(platform, "cholesky", types, entries, places, *panels)
 
 
 def _derivative_natively(
     platform: str, factor: Array, change: Array, panels: Panels, *, order: int, adjoint: bool
-) -> Any:
-    options: dict[str, Any] = {"aliases": {1: 0}, "order": np.int64(order), "adjoint": adjoint}
+) -> Sequence[Array]:
     types = [same_type(change)]
-    return call_native(platform, "cholesky_derivative", types, factor, change, *panels, **options)
+    return call_native(
+        platform,
+        "cholesky_derivative",
+        types,
+        factor,
+        change,
+        *panels,
+        aliases={1: 0},
+        order=np.int64(order),
+        adjoint=adjoint,
+    )
 
 
-def _solve_natively(platform: str, b: Array, factor: Array, panels: Panels) -> Any:
+def _solve_natively(platform: str, b: Array, factor: Array, panels: Panels) -> Sequence[Array]:
     types = [same_type(b)]
     return call_native(platform, "cholesky_solve", types, factor, b, *panels, aliases={1: 0})
 
 
-def _type_of_first(first: Any, *_: Any, **params: Any) -> Any:
+def _type_of_first(first: Shaped, *_: object, **params: object) -> jax.ShapeDtypeStruct:
     return same_type(first)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jsparse._core.aliases import AnyArray
 from jsparse._core.indexing import PADDING, read_rows, take_rows
 from jsparse.kernels.products.compressed import owners
 from jsparse.kernels.products.pattern import Pattern
@@ -14,25 +15,27 @@ from jsparse.kernels.products.pattern import Pattern
 class Panels(NamedTuple):
     """A panel is a square diagonal block on top of some rows below it, stored by columns.
 
-    The panels lie end to end in one vector. Above the diagonal they hold zeros.
+    The panels lie end to end in one vector. Above the diagonal they hold zeros. `starts` and
+    `offsets` have one more element than there are panels.
     """
 
-    starts: Any  # [panels + 1]: panel p has the columns from starts[p] up to starts[p + 1].
-    offsets: Any  # [panels + 1]: and the rows from rows[offsets[p]] up to rows[offsets[p + 1]].
-    rows: Any  # Ascending within a panel.
+    starts: AnyArray  # panel p has the columns from starts[p] up to starts[p + 1].
+    offsets: AnyArray  # and the rows from rows[offsets[p]] up to rows[offsets[p + 1]].
+    rows: AnyArray  # Ascending within a panel.
 
 
 def coordinates(panels: Panels, size: int) -> Pattern:
     """The row and the column of each of the `size` stored numbers; padding above the diagonal."""
-    widths = jnp.diff(panels.starts)
-    heights = widths + jnp.diff(panels.offsets)
+    starts, offsets, below = map(jnp.asarray, panels)
+    widths = jnp.diff(starts)
+    heights = widths + jnp.diff(offsets)
     ends = jnp.cumsum(widths * heights, dtype=np.int32)
     panel = owners(ends, size)
     start, offset, width, height, end = (
-        read_rows(x, panel) for x in (panels.starts, panels.offsets, widths, heights, ends)
+        read_rows(x, panel) for x in (starts, offsets, widths, heights, ends)
     )
     across, down = jnp.divmod(jnp.arange(size, dtype=np.int32) - end + width * height, height)
-    rows = jnp.where(down < width, start + down, take_rows(panels.rows, offset + down - width))
+    rows = jnp.where(down < width, start + down, take_rows(below, offset + down - width))
     return Pattern(jnp.where(down < across, PADDING, rows), start + across)
 
 

@@ -1,12 +1,13 @@
 """Compressed rows: the form in which the native spmm reads a pattern."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import Shaped
 from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import PADDING, in_range, take_rows
 from jsparse.kernels.group.kernel import sort_scratch
@@ -28,7 +29,7 @@ def compress(rows: Array, cols: Array, num_rows: int, num_cols: int) -> Compress
     return _kernel(rows, cols, num_rows=num_rows, num_cols=num_cols)
 
 
-def _result_types(rows: Any, cols: Any, *, num_rows: int, num_cols: int) -> Any:
+def _result_types(rows: Shaped, cols: Shaped, *, num_rows: int, num_cols: int) -> CompressedRows:
     shapes = [(num_rows + 1,), cols.shape, cols.shape]
     return CompressedRows._make(map(jax.ShapeDtypeStruct, shapes, [np.int32, cols.dtype, np.int32]))
 
@@ -49,7 +50,7 @@ def compress_natively(
 ) -> CompressedRows:
     if len(rows) == 0:
         return _with_xla(platform, rows, cols, num_rows=num_rows, num_cols=num_cols)
-    results = [*_result_types(rows, cols, num_rows=num_rows, num_cols=num_cols)]
+    results = jax.tree.leaves(_result_types(rows, cols, num_rows=num_rows, num_cols=num_cols))
     results.append(sort_scratch(platform, len(rows)))
     *compressed, _ = call_native(
         platform, "compress", results, rows, cols, num_cols=np.int64(num_cols)

@@ -1,12 +1,13 @@
 """Sort and group: orders coordinates and finds the runs of equal ones."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import DTypeLike, Shape, Shaped
 from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import PADDING, all_in_range, read_rows, take_rows, write_rows
 from jsparse.kernels.shared.backends import call_native
@@ -45,7 +46,7 @@ class Groups(NamedTuple):
         return take_rows(self.order, jnp.where(is_group, positions, PADDING), PADDING)
 
 
-def group(keys: Array, bounds: tuple[int, ...]) -> Groups:
+def group(keys: Array, bounds: Shape) -> Groups:
     """Groups `[slots, columns]` coordinates. A slot with one outside `bounds` is padding."""
     require_countable(len(keys))
     if not bounds:  # All coordinates of rank 0 are equal.
@@ -53,12 +54,12 @@ def group(keys: Array, bounds: tuple[int, ...]) -> Groups:
     return _kernel(keys, bounds=native_bounds(bounds, keys.dtype))
 
 
-def native_bounds(bounds: tuple[int, ...], dtype: Any) -> tuple[int, ...]:
+def native_bounds(bounds: Shape, dtype: DTypeLike) -> tuple[int, ...]:
     """The same bounds on keys of `dtype`, in no more bits than those have."""
     return tuple(min(bound, int(np.iinfo(dtype).max) + 1, 2**63 - 1) for bound in bounds)
 
 
-def is_coalesced(keys: Array, bounds: tuple[int, ...]) -> Array:
+def is_coalesced(keys: Array, bounds: Shape) -> Array:
     """Whether the entries are distinct, in row-major order, and before any padding."""
     earlier, later = keys[:-1], keys[1:]
     ascends = jnp.zeros(len(later), bool)
@@ -75,14 +76,14 @@ def sort_scratch(platform: str, slots: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((2, slots, 2), np.uint32)
 
 
-def _result_types(keys: Any, *, bounds: tuple[int, ...]) -> Any:
+def _result_types(keys: Shaped, *, bounds: Shape) -> Groups:
     slots = keys.shape[0]
     shapes = [(slots,), keys.shape, (slots,), (slots + 1,), ()]
     dtypes = [np.int32, keys.dtype, np.int32, np.int32, np.int32]
     return Groups._make(map(jax.ShapeDtypeStruct, shapes, dtypes))
 
 
-def _sort_words(keys: Array, bounds: tuple[int, ...]) -> list[Array]:
+def _sort_words(keys: Array, bounds: Shape) -> list[Array]:
     """The coordinates in as few unsigned words as hold them, least significant first."""
     dtype = np.dtype(f"uint{8 * keys.dtype.itemsize}")
     largest = np.iinfo(dtype).max  # It stands for padding, which so sorts last.
@@ -98,7 +99,7 @@ def _sort_words(keys: Array, bounds: tuple[int, ...]) -> list[Array]:
     return [jnp.where(keys[:, 0] < 0, dtype.type(largest), word) for word in words]
 
 
-def _sort(platform: str, keys: Array, bounds: tuple[int, ...]) -> tuple[Array, Array]:
+def _sort(platform: str, keys: Array, bounds: Shape) -> tuple[Array, Array]:
     """The stable order of keys whose padding is -1, and the keys in that order."""
     words, positions = _sort_words(keys, bounds), jnp.arange(len(keys), dtype=np.int32)
     if platform == "cuda":  # XLA's radix sort takes one key. More would get its bitonic sort.
@@ -110,7 +111,7 @@ def _sort(platform: str, keys: Array, bounds: tuple[int, ...]) -> tuple[Array, A
     return order, top.astype(keys.dtype)[:, None] if len(bounds) == 1 else take_rows(keys, order)
 
 
-def group_with_xla(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Groups:
+def group_with_xla(platform: str, keys: Array, *, bounds: Shape) -> Groups:
     slots = len(keys)
     positions = jnp.arange(slots, dtype=np.int32)
     keys = jnp.where(all_in_range(keys, bounds)[:, None], keys, PADDING)
@@ -123,10 +124,13 @@ def group_with_xla(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Gr
     return Groups(order, keys, numbers, starts, is_first.sum(dtype=np.int32))
 
 
-def group_natively(platform: str, keys: Array, *, bounds: tuple[int, ...]) -> Groups:
+def group_natively(platform: str, keys: Array, *, bounds: Shape) -> Groups:
     if len(keys) == 0 or len(bounds) > MOST_NATIVE_COLUMNS:
         return group_with_xla(platform, keys, bounds=bounds)
-    results = [*_result_types(keys, bounds=bounds), sort_scratch(platform, len(keys))]
+    results = [
+        *jax.tree.leaves(_result_types(keys, bounds=bounds)),
+        sort_scratch(platform, len(keys)),
+    ]
     *groups, _ = call_native(platform, "group", results, keys, bounds=np.array(bounds, np.int64))
     return Groups(*groups)
 

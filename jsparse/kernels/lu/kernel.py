@@ -5,15 +5,19 @@ whole matrix instead, and the host remembers the last few factors, which derivat
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
 from numpy import ndarray
 
+from jsparse._core.aliases import ScipyMatrix, Shaped
 from jsparse._core.indexing import in_range
 from jsparse.kernels.shared.callbacks import batch_as_more_systems, host_kernel, same_type
+
+SuperLU: TypeAlias = Any  # SciPy declares no types.
 
 _REMEMBERED_FACTORS = 2
 
@@ -31,7 +35,7 @@ def solve_by_lu(
 class _Factor(NamedTuple):
     """Of the matrix with its rows and columns scaled."""
 
-    lu: Any
+    lu: SuperLU
     row_scales: ndarray
     col_scales: ndarray
 
@@ -41,7 +45,9 @@ class _BadPivot(NamedTuple):
     pivot: float
 
 
-def _solve(b: ndarray, rows: ndarray, cols: ndarray, values: ndarray, *, transposed: bool) -> Any:
+def _solve(
+    b: ndarray, rows: ndarray, cols: ndarray, values: ndarray, *, transposed: bool
+) -> tuple[ndarray, np.int32, np.float32]:
     factor = _factor(rows.tobytes(), cols.tobytes(), values.tobytes(), values.dtype, len(b))
     if isinstance(factor, _BadPivot):
         return np.full_like(b, np.nan), np.int32(factor.column), np.float32(factor.pivot)
@@ -82,7 +88,7 @@ def _factor(
     return _Factor(lu, *scales)
 
 
-def _match_columns_to_rows(matrix: Any) -> ndarray:
+def _match_columns_to_rows(matrix: ScipyMatrix) -> ndarray:
     """A different row with an entry for each column, and -1 where there is none left."""
     import scipy.sparse.csgraph
 
@@ -91,7 +97,7 @@ def _match_columns_to_rows(matrix: Any) -> ndarray:
     return scipy.sparse.csgraph.maximum_bipartite_matching(matrix.T, "column")
 
 
-def _equilibrate(matrix: Any) -> list[ndarray]:
+def _equilibrate(matrix: ScipyMatrix) -> list[ndarray]:
     """Scales the rows and then the columns in place, by powers of two, to at most about one."""
     cols = np.repeat(np.arange(matrix.shape[1]), np.diff(matrix.indptr))
     scales = []
@@ -103,7 +109,7 @@ def _equilibrate(matrix: Any) -> list[ndarray]:
     return scales
 
 
-def _is_singular(matrix: Any, lu: Any, eps: float) -> bool:
+def _is_singular(matrix: ScipyMatrix, lu: SuperLU, eps: float) -> bool:
     """Whether rounding could explain the least singular value, which inverse iteration finds.
 
     The factorisation's rounding is relative to the whole matrix, and the entries', by `eps`, to
@@ -117,12 +123,12 @@ def _is_singular(matrix: Any, lu: Any, eps: float) -> bool:
     return not (in_factor < 1 and in_entries < 1)
 
 
-def _worst_pivot(lu: Any) -> _BadPivot:
+def _worst_pivot(lu: SuperLU) -> _BadPivot:
     pivots = np.abs(lu.U.diagonal())[lu.perm_c]
     return _BadPivot(int(pivots.argmin()), pivots.min())
 
 
-def _result_types(b: Any, *_: Any, transposed: bool) -> Any:
+def _result_types(b: Shaped, *_: object, transposed: bool) -> Sequence[jax.ShapeDtypeStruct]:
     return same_type(b), jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.float32)
 
 

@@ -1,13 +1,14 @@
 """Sums of entries with equal coordinates. On the CPU, two coalesced lists merge without a sort."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import Shape
 from jsparse._core.capacity import require_countable
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.group.kernel import (
@@ -37,29 +38,29 @@ def sum_groups(values: Array, groups: Groups) -> Array:
     return spmm(None, values, Pattern(groups.numbers, groups.order, compressed), len(values))
 
 
-def merge_entries(a: Entries, b: Entries, bounds: tuple[int, ...]) -> tuple[Entries, Array]:
+def merge_entries(a: Entries, b: Entries, bounds: Shape) -> tuple[Entries, Array]:
     """The sorted, summed entries of both, then padding; and their number. Dtypes must agree."""
     require_countable(len(a.keys) + len(b.keys))
     return _kernel(a, b, bounds=native_bounds(bounds, a.keys.dtype))
 
 
-def _result_types(a: Any, b: Any, *, bounds: tuple[int, ...]) -> Any:
+def _result_types(a: Entries, b: Entries, *, bounds: Shape) -> tuple[Entries, jax.ShapeDtypeStruct]:
     slots = a.keys.shape[0] + b.keys.shape[0]
     entries = Entries._make(jax.ShapeDtypeStruct((slots, *x.shape[1:]), x.dtype) for x in a)
     return entries, jax.ShapeDtypeStruct((), np.int32)
 
 
-def _by_sorting(a: Entries, b: Entries, *, bounds: tuple[int, ...]) -> tuple[Entries, Array]:
+def _by_sorting(a: Entries, b: Entries, *, bounds: Shape) -> tuple[Entries, Array]:
     groups = group(jnp.concatenate([a.keys, b.keys]), bounds)
     sums = sum_groups(jnp.concatenate([a.values, b.values]), groups)
     return Entries(groups.distinct_keys(), sums), groups.size
 
 
-def _with_xla(platform: str, a: Entries, b: Entries, *, bounds: tuple[int, ...]) -> Any:
+def _with_xla(platform: str, a: Entries, b: Entries, *, bounds: Shape) -> tuple[Entries, Array]:
     return _by_sorting(a, b, bounds=bounds)
 
 
-def _natively(platform: str, a: Entries, b: Entries, *, bounds: tuple[int, ...]) -> Any:
+def _natively(platform: str, a: Entries, b: Entries, *, bounds: Shape) -> tuple[Entries, Array]:
     by_sorting = functools.partial(_by_sorting, bounds=bounds)
     is_supported = a.values.dtype in NATIVE_FLOATS and len(bounds) <= MOST_NATIVE_COLUMNS
     if not (is_supported and a.keys.size and b.keys.size):

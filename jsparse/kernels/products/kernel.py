@@ -1,12 +1,11 @@
 """spmm and sddmm as primitives. They are each other's transposes, which gives every derivative."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import DTypeLike, PyTree
 from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.mesh import MeshAxes, axes_of, split_as
@@ -23,7 +22,7 @@ def spmm(
     x: Array,
     pattern: Pattern,
     num_rows: int,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     row_axes: MeshAxes = (),
 ) -> Array:
     """`out[rows[k]] += weights[k] * x[cols[k]]`, of shape `[num_rows, *x.shape[1:]]`.
@@ -61,20 +60,25 @@ def gather_rows(x: Array, ids: Array, fusible: bool = True) -> Array:
     )
 
 
-def sum_by_row(x: Array, rows: Array, num_rows: int, dtype: Any = None) -> Array:
+def sum_by_row(x: Array, rows: Array, num_rows: int, dtype: DTypeLike | None = None) -> Array:
     """`out[rows[k]] += x[k]`."""
     return spmm(None, x, Pattern(rows, None), num_rows, dtype)
 
 
 def _transpose_spmm(
-    which: int, cotangent: Array, weights: Any, x: Any, pattern: Pattern, **params: Any
+    which: int,
+    cotangent: Array,
+    weights: Array | None,
+    x: Array,
+    pattern: Pattern,
+    **params: object,
 ) -> Array:
     if which == 0:
         return sddmm(cotangent, x, pattern)
     return spmm(weights, cotangent, pattern.transposed(), x.shape[0], x.dtype, axes_of(x)[0])
 
 
-def _transpose_sddmm(which: int, cotangent: Array, a: Any, b: Any, pattern: Pattern) -> Array:
+def _transpose_sddmm(which: int, cotangent: Array, a: Array, b: Array, pattern: Pattern) -> Array:
     if which == 0:
         return spmm(cotangent, b, pattern, a.shape[0], a.dtype, axes_of(a)[0])
     return spmm(cotangent, a, pattern.transposed(), b.shape[0], b.dtype, axes_of(b)[0])
@@ -88,7 +92,7 @@ def _with_batch(x: Array, is_batched: bool, size: int) -> Array:
 
 
 def _fold_side(
-    size: int, x: Array, x_batched: bool, ids: Array | None, ids_batched: Any
+    size: int, x: Array, x_batched: bool, ids: Array | None, ids_batched: bool
 ) -> tuple[Array, Array | None]:
     """A dense operand and the ids that read it, with the batch folded into the entries."""
     if ids is None and x_batched:
@@ -102,7 +106,13 @@ def _fold_side(
 
 
 def _batch_spmm(
-    size: int, operands: Any, batched: Any, *, num_rows: int, dtype: Any, row_axes: MeshAxes
+    size: int,
+    operands: PyTree,
+    batched: PyTree,
+    *,
+    num_rows: int,
+    dtype: DTypeLike,
+    row_axes: MeshAxes,
 ) -> Array:
     (weights, x, pattern), (weights_batched, x_batched, in_pattern) = operands, batched
     shares_matrix = not weights_batched and not any(jax.tree.leaves(in_pattern))
@@ -121,7 +131,7 @@ def _batch_spmm(
     return split_as(out, (), row_axes, *axes_of(out)[2:]) if row_axes else out
 
 
-def _batch_sddmm(size: int, operands: Any, batched: Any) -> Array:
+def _batch_sddmm(size: int, operands: PyTree, batched: PyTree) -> Array:
     (a, b, pattern), (a_batched, b_batched, in_pattern) = operands, batched
     a, rows = _fold_side(size, a, a_batched, pattern.rows, in_pattern.rows)
     b, cols = _fold_side(size, b, b_batched, pattern.cols, in_pattern.cols)

@@ -5,11 +5,13 @@ as padding, and the partial results are summed. So skewed ids cost time, but nev
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import DTypeLike, Shaped
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.mesh import (
     MeshAxes,
@@ -50,9 +52,9 @@ class _Split(NamedTuple):
         return pattern._replace(rows=rows, cols=cols)
 
 
-def _choose_split(pattern: Pattern, row_axes: MeshAxes, x: Any) -> _Split:
+def _choose_split(pattern: Pattern, row_axes: MeshAxes, x: Shaped) -> _Split:
     """Where two dimensions want one axis, the later one is gathered: the entries come last."""
-    taken: set[Any] = set()
+    taken: set[str] = set()
 
     def take(axes: MeshAxes) -> MeshAxes:
         free = tuple(name for name in axes if name not in taken)
@@ -69,8 +71,14 @@ def _choose_split(pattern: Pattern, row_axes: MeshAxes, x: Any) -> _Split:
 
 
 def spmm_type(
-    weights: Any, x: Any, pattern: Pattern, *, num_rows: int, dtype: Any, row_axes: MeshAxes
-) -> Any:
+    weights: Shaped | None,
+    x: Shaped,
+    pattern: Pattern,
+    *,
+    num_rows: int,
+    dtype: DTypeLike,
+    row_axes: MeshAxes,
+) -> jax.ShapeDtypeStruct:
     dimensions = _choose_split(pattern, row_axes, x).of_rows(pattern)
     mesh = explicit_mesh(weights, x, pattern)
     return result_type((num_rows, *x.shape[1:]), dtype, mesh, *dimensions)
@@ -83,7 +91,7 @@ def sharded_spmm(
     pattern: Pattern,
     *,
     num_rows: int,
-    dtype: Any,
+    dtype: DTypeLike,
     row_axes: MeshAxes,
 ) -> Array:
     split = _choose_split(pattern, row_axes, x)
@@ -102,7 +110,7 @@ def sharded_spmm(
     return on_each_device(local, specs, spec_of(*result), weights, x, split.usable(pattern))
 
 
-def _split_sddmm(a: Any, b: Any, pattern: Pattern) -> _Split:
+def _split_sddmm(a: Shaped, b: Shaped, pattern: Pattern) -> _Split:
     """Where the two collide, the shorter one gives way."""
     if a.shape[0] >= b.shape[0]:
         return _choose_split(pattern, axes_of(a)[0], b)
@@ -110,7 +118,7 @@ def _split_sddmm(a: Any, b: Any, pattern: Pattern) -> _Split:
     return _Split(rows, cols, slots, width)
 
 
-def sddmm_type(a: Any, b: Any, pattern: Pattern) -> Any:
+def sddmm_type(a: Shaped, b: Shaped, pattern: Pattern) -> jax.ShapeDtypeStruct:
     mesh, slots = explicit_mesh(a, b, pattern), _split_sddmm(a, b, pattern).slots
     return result_type((pattern.capacity,), accumulator_dtype(b.dtype), mesh, slots)
 

@@ -1,13 +1,13 @@
 """spmm on each back end: `out[rows[k]] += weights[k] * x[cols[k]]`."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import DTypeLike
 from jsparse._core.indexing import (
     PADDING,
     accumulator_dtype,
@@ -35,8 +35,8 @@ def spmm_with_xla(
     pattern: Pattern,
     *,
     num_rows: int,
-    dtype: Any,
-    **_: Any,
+    dtype: DTypeLike,
+    **_: object,
 ) -> Array:
     shape, accumulator = (num_rows, *x.shape[1:]), accumulator_dtype(x.dtype)
     if 0 in (pattern.capacity, num_rows, x.size):
@@ -74,8 +74,8 @@ def spmm_natively(
     pattern: Pattern,
     *,
     num_rows: int,
-    dtype: Any,
-    **_: Any,
+    dtype: DTypeLike,
+    **_: object,
 ) -> Array:
     is_supported = x.dtype in NATIVE_FLOATS and dtype in NATIVE_FLOATS
     is_gather = pattern.rows is None and pattern.by_row is None

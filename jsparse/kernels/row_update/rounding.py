@@ -1,12 +1,12 @@
 """Stochastic rounding to 16-bit floats, with the same noise as `numbers.h`."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import DTypeLike
 from jsparse._core.indexing import along_rows
 
 
@@ -22,7 +22,7 @@ def seed_for(step: Array, leaf: int) -> Array:
     return scramble(scramble(step.astype(np.uint32)) + np.uint32(leaf))
 
 
-def round_rows(rows: Array, dtype: Any, ids: Array, seed: Array | None) -> Array:
+def round_rows(rows: Array, dtype: DTypeLike, ids: Array, seed: Array | None) -> Array:
     """Casts the rows `ids` of a table to its dtype: to nearest, or at random if given a seed."""
     if seed is None or rows.dtype == dtype:
         return rows.astype(dtype)

@@ -5,13 +5,13 @@ import functools
 import importlib.resources
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import AnyArray
 from jsparse._core.implementation import requested_implementation
 from jsparse.kernels.shared.plugins import describe_mismatches
 
@@ -81,9 +81,9 @@ def call_native(
     kernel: str,
     results: Sequence[jax.ShapeDtypeStruct],
     /,
-    *operands: Array | None,
+    *operands: AnyArray | None,
     aliases: dict[int, int] | None = None,
-    **attributes: Any,
+    **attributes: object,
 ) -> Sequence[Array]:
     """Calls the handler `jsparse_<kernel>`. An operand of None arrives as an empty buffer."""
     target = _register(_load(platform), platform, kernel)

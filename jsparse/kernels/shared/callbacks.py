@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
+from jsparse._core.aliases import PyTree, Shaped
 from jsparse._core.primitive import Version
 from jsparse.kernels.shared import backends
 from jsparse.kernels.shared.kernel import Kernel
@@ -14,8 +14,8 @@ from jsparse.kernels.shared.kernel import Kernel
 
 def host_kernel(
     name: str,
-    result_types: Callable[..., Any],
-    numpy: Callable[..., Any],
+    result_types: Callable[..., PyTree],
+    numpy: Callable[..., PyTree],
     native: Version | None = None,
 ) -> Kernel:
     """A kernel that `numpy(*operands, **params)` defines, with a `native` version for the CPU.
@@ -23,15 +23,15 @@ def host_kernel(
     An accelerator calls back to the host, which runs the native version if it has it.
     """
 
-    def with_numpy(*operands: Any, **params: Any) -> Any:
+    def with_numpy(*operands: PyTree, **params: object) -> PyTree:
         with np.errstate(all="ignore"):  # The ops report failures themselves.
             return numpy(*operands, **params)
 
-    def natively(*operands: Any, **params: Any) -> Any:
+    def natively(*operands: PyTree, **params: object) -> PyTree:
         with jax.default_device("cpu"), jax.enable_x64():
             return kernel(*operands, **params)
 
-    def through_host(platform: str, *operands: Any, **params: Any) -> Any:
+    def through_host(platform: str, *operands: PyTree, **params: object) -> PyTree:
         is_native = native and platform != "cpu" and backends.host_library()
         run = functools.partial(natively if is_native else with_numpy, **params)
         call = _call_on_buffers if platform == "cpu" else _call_from_accelerator
@@ -48,21 +48,21 @@ def host_kernel(
     return kernel
 
 
-def _call_on_buffers(run: Callable[..., Any], types: Any, operands: Any) -> Any:
+def _call_on_buffers(run: Callable[..., PyTree], types: PyTree, operands: PyTree) -> PyTree:
     """Calls `run` on NumPy views of the CPU's buffers.
 
     `pure_callback` would have a thread of XLA copy large ones, and hangs if none is free.
     """
     from jax.experimental.buffer_callback import buffer_callback
 
-    def fill(context: Any, outputs: Any, *buffers: Any) -> None:
+    def fill(context: object, outputs: PyTree, *buffers: PyTree) -> None:
         results = run(*jax.tree.map(np.asarray, buffers))
         jax.tree.map(lambda out, result: np.copyto(np.asarray(out), result), outputs, results)
 
     return buffer_callback(fill, types)(*operands)
 
 
-def _call_from_accelerator(run: Callable[..., Any], types: Any, operands: Any) -> Any:
+def _call_from_accelerator(run: Callable[..., PyTree], types: PyTree, operands: PyTree) -> PyTree:
     """Calls `run` on NumPy arrays.
 
     They travel as 32-bit words. A callback may run on a thread that a `jax.enable_x64` context
@@ -70,13 +70,13 @@ def _call_from_accelerator(run: Callable[..., Any], types: Any, operands: Any) -
     """
     operand_types = jax.tree.map(same_type, operands)
 
-    def to_words(arrays: Any) -> Any:
+    def to_words(arrays: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x.ravel().view(np.uint32), arrays)
 
-    def from_words(words: Any, types: Any) -> Any:
+    def from_words(words: PyTree, types: PyTree) -> PyTree:
         return jax.tree.map(lambda x, like: x.view(like.dtype).reshape(like.shape), words, types)
 
-    def run_on_words(words: Any) -> Any:
+    def run_on_words(words: PyTree) -> PyTree:
         results = run(*from_words(jax.tree.map(np.asarray, words), operand_types))
         return to_words(jax.tree.map(np.asarray, results))
 
@@ -84,7 +84,7 @@ def _call_from_accelerator(run: Callable[..., Any], types: Any, operands: Any) -
     return from_words(words, types)
 
 
-def same_type(x: Any) -> jax.ShapeDtypeStruct:
+def same_type(x: Shaped) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
@@ -94,7 +94,7 @@ def batch_as_more_systems(kernel: Kernel) -> None:
     Its result is the solution, or a tuple of that and of facts about the matrix.
     """
 
-    def rule(size: int, operands: Any, batched: Any, **params: Any) -> Any:
+    def rule(size: int, operands: PyTree, batched: PyTree, **params: object) -> PyTree:
         b, *matrix = operands
         if size == 0 or any(jax.tree.leaves(batched[1:])):
             return kernel._batch_in_a_loop(size, operands, batched, **params)

@@ -1,7 +1,7 @@
 """Loops over entries in chunks, which bounds the XLA versions' temporary memory."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +24,7 @@ def chunk_length(platform: str, entries: int, width: int) -> int:
 class Chunk(NamedTuple):
     """`length` consecutive positions, of which those that are `wanted` count."""
 
-    start: Any
+    start: Array
     length: int
     wanted: Array
 
@@ -43,8 +43,8 @@ def fold_chunks(
     carry: Carry,
     total: int,
     length: int,
-    begin: Any = 0,
-    end: Any = None,
+    begin: Array | int = 0,
+    end: Array | int | None = None,
 ) -> Carry:
     """Folds over the positions from `begin` to `end`, of `total`. Each is wanted exactly once.
 
@@ -52,7 +52,7 @@ def fold_chunks(
     """
     end = total if end is None else end
 
-    def visit(first: Any, carry: Carry) -> Carry:
+    def visit(first: Array | int, carry: Carry) -> Carry:
         # The last chunk overlaps the one before it, so that nothing has to be padded.
         start = jnp.minimum(first, total - length).astype(np.int32)
         positions = start + jnp.arange(length, dtype=np.int32)
@@ -61,5 +61,5 @@ def fold_chunks(
     if length == total:
         return visit(begin, carry)
     count = -((begin - end) // length)
-    count = count.astype(np.int32) if isinstance(count, Array) else np.int32(count)
-    return lax.fori_loop(np.int32(0), count, lambda i, c: visit(begin + i * length, c), carry)
+    stop = count.astype(np.int32) if isinstance(count, Array) else np.int32(count)
+    return lax.fori_loop(np.int32(0), stop, lambda i, c: visit(begin + i * length, c), carry)

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import PyTree, Shaped
 from jsparse.kernels.shared.backends import call_native
 from jsparse.kernels.shared.kernel import Kernel
 
@@ -40,14 +41,16 @@ def skipping_matmul(a: Array, b: Array, left: OperandSpec, right: OperandSpec) -
     return _kernel(a, b, left=left, right=right)
 
 
-def _result_type(a: Any, b: Any, *, left: OperandSpec, right: OperandSpec) -> Any:
+def _result_type(
+    a: Shaped, b: Shaped, *, left: OperandSpec, right: OperandSpec
+) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((a.shape[left.outer], b.shape[right.outer]), np.float32)
 
 
 def _with_xla(platform: str, a: Array, b: Array, *, left: OperandSpec, right: OperandSpec) -> Array:
     if a.dtype != b.dtype:
         a, b = a.astype(np.float32), b.astype(np.float32)
-    axes: Any = (([left.inner], [right.inner]), ([], []))
+    axes: lax.DotDimensionNumbers = (([left.inner], [right.inner]), ([], []))
     # By default a GPU would round float32 to TF32, and a TPU to bfloat16.
     return lax.dot_general(a, b, axes, lax.Precision.HIGHEST, preferred_element_type=np.float32)
 
@@ -56,7 +59,7 @@ def _natively(platform: str, a: Array, b: Array, *, left: OperandSpec, right: Op
     (m, n), k = _result_type(a, b, left=left, right=right).shape, a.shape[left.inner]
     ways = [functools.partial(_with_xla, platform, left=left, right=right)]
     is_narrow = np.float32 not in (a.dtype, b.dtype)
-    costs: list[Any] = [dense_cost := 1 / _BFLOAT16_SPEED if is_narrow else 1.0]
+    costs: list[Array | float] = [dense_cost := 1 / _BFLOAT16_SPEED if is_narrow else 1.0]
     for is_right, (x, factor, rows, columns) in enumerate([(a, left, m, n), (b, right, n, m)]):
         if factor.is_sparse and m * k * n and _cost(0, rows, k, columns) < dense_cost:
             density = _density(x)
@@ -65,7 +68,7 @@ def _natively(platform: str, a: Array, b: Array, *, left: OperandSpec, right: Op
     return lax.switch(jnp.argmin(jnp.array(costs, np.float32)), ways, a, b)
 
 
-def _cost(density: Any, m: int, k: int, n: int) -> Any:
+def _cost(density: Array | float, m: int, k: int, n: int) -> Array | float:
     """The time with the zeros of the `[m, k]` factor skipped, over that of the dense product."""
     terms = _COST_OF_A_TERM * math.ceil(n / _WIDEST_PANEL) * _WIDEST_PANEL / n
     fixed = (_COST_OF_AN_ELEMENT * (m * k + k * n + m * n) + _COST_OF_A_CALL) / (m * k * n)
@@ -101,7 +104,7 @@ def _skipping(
 
 
 def _transpose(
-    which: int, cotangent: Array, a: Any, b: Any, left: OperandSpec, right: OperandSpec
+    which: int, cotangent: Array, a: Array, b: Array, left: OperandSpec, right: OperandSpec
 ) -> Array:
     own, factor, other, partner = (a, left, b, right) if which == 0 else (b, right, a, left)
     # A ReLU after the product puts zeros in the cotangent too.
@@ -114,7 +117,7 @@ def _transpose(
 
 
 def _batch(
-    size: int, operands: Any, batched: Any, *, left: OperandSpec, right: OperandSpec
+    size: int, operands: PyTree, batched: PyTree, *, left: OperandSpec, right: OperandSpec
 ) -> Array:
     """A batch of one factor makes it longer. For a batch of both, the product is dense."""
     a, b = operands

@@ -1,12 +1,14 @@
 """The product `c = a @ b` of two sparse matrices, whose `shape` is `(rows, inner, columns)`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import PyTree, Shaped
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.compressed import NATIVE_SCALARS, compressed_rows
 from jsparse.kernels.products.pattern import Pattern
@@ -14,7 +16,7 @@ from jsparse.kernels.shared.backends import call_native
 from jsparse.kernels.shared.kernel import Kernel
 from jsparse.kernels.spgemm import xla as spgemm_xla
 
-Shape = tuple[int, int, int]
+ProductShape = tuple[int, int, int]
 
 
 class Patterns(NamedTuple):
@@ -27,13 +29,15 @@ class Patterns(NamedTuple):
     def transposed(self) -> "Patterns":
         return Patterns(self.b.transposed(), self.a.transposed(), self.c.transposed())
 
-    def compressed(self, shape: Shape) -> tuple[CompressedRows, CompressedRows, CompressedRows]:
+    def compressed(
+        self, shape: ProductShape
+    ) -> tuple[CompressedRows, CompressedRows, CompressedRows]:
         return *_compress_factors(self.a, self.b, shape), compressed_rows(
             self.c, shape[0], shape[2]
         )
 
 
-def product_offsets(a: Pattern, b: Pattern, shape: Shape) -> Array:
+def product_offsets(a: Pattern, b: Pattern, shape: ProductShape) -> Array:
     """`[rows + 1]`: where each row of the product starts. They stop growing at `2**31 - 1`."""
     if 0 in (a.capacity, b.capacity, *shape):
         return jnp.zeros(shape[0] + 1, np.int32)
@@ -46,7 +50,7 @@ def product_entries(
     a: Pattern,
     b: Pattern,
     offsets: Array,
-    shape: Shape,
+    shape: ProductShape,
     capacity: int,
 ) -> tuple[Array, Array]:
     """The indices and the values of the product's first entries, in row-major order."""
@@ -55,7 +59,9 @@ def product_entries(
     return _entries_kernel(a_values, b_values, a, b, offsets, shape=shape, capacity=capacity)
 
 
-def planned_product(a_values: Array, b_values: Array, patterns: Patterns, shape: Shape) -> Array:
+def planned_product(
+    a_values: Array, b_values: Array, patterns: Patterns, shape: ProductShape
+) -> Array:
     """The product's value at each slot of `patterns.c`."""
     if 0 in (*(pattern.capacity for pattern in patterns), *shape):
         return jnp.zeros(patterns.c.capacity, a_values.dtype)
@@ -63,16 +69,18 @@ def planned_product(a_values: Array, b_values: Array, patterns: Patterns, shape:
 
 
 def _compress_factors(
-    a: Pattern, b: Pattern, shape: Shape
+    a: Pattern, b: Pattern, shape: ProductShape
 ) -> tuple[CompressedRows, CompressedRows]:
     return compressed_rows(a, *shape[:2]), compressed_rows(b, *shape[1:])
 
 
-def _offsets_type(a: CompressedRows, b: CompressedRows, *, columns: int) -> Any:
+def _offsets_type(a: CompressedRows, b: CompressedRows, *, columns: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(a.offsets.shape, np.int32)
 
 
-def _offsets_natively(platform: str, a: CompressedRows, b: CompressedRows, *, columns: int) -> Any:
+def _offsets_natively(
+    platform: str, a: CompressedRows, b: CompressedRows, *, columns: int
+) -> Sequence[Array]:
     types = [_offsets_type(a, b, columns=columns)]
     return call_native(platform, "spgemm_offsets", types, *a, *b, columns=np.int64(columns))
 
@@ -86,7 +94,9 @@ _offsets_kernel = Kernel(
 )
 
 
-def _entries_types(values: Any, *_: Any, shape: Shape, capacity: int) -> Any:
+def _entries_types(
+    values: Shaped, *_: object, shape: ProductShape, capacity: int
+) -> Sequence[jax.ShapeDtypeStruct]:
     indices = jax.ShapeDtypeStruct((capacity, 2), np.int32)
     return indices, jax.ShapeDtypeStruct((capacity,), values.dtype)
 
@@ -98,20 +108,24 @@ def _values_at(
     a: Pattern,
     b: Pattern,
     offsets: Array,
-    shape: Shape,
+    shape: ProductShape,
 ) -> Array:
     rows, cols = indices.T
     c = Pattern(rows, cols, CompressedRows(jnp.minimum(offsets, len(indices)), cols, None))
     return planned_product(a_values, b_values, Patterns(a, b, c), shape)
 
 
-def _entries_with_xla(platform: str, *operands: Any, shape: Shape, capacity: int) -> Any:
+def _entries_with_xla(
+    platform: str, *operands: PyTree, shape: ProductShape, capacity: int
+) -> Sequence[Array]:
     a, b = operands[2:4]
     indices = spgemm_xla.indices(*_compress_factors(a, b, shape), shape[2], capacity)
     return indices, _values_at(indices, *operands, shape)  # type: ignore[call-arg]
 
 
-def _entries_natively(platform: str, *operands: Any, shape: Shape, capacity: int) -> Any:
+def _entries_natively(
+    platform: str, *operands: PyTree, shape: ProductShape, capacity: int
+) -> Sequence[Array]:
     a_values, b_values, a, b, offsets = operands
     if a_values.dtype not in NATIVE_SCALARS:
         ones = (jnp.ones(len(values), np.float32) for values in (a_values, b_values))
@@ -123,7 +137,7 @@ def _entries_natively(platform: str, *operands: Any, shape: Shape, capacity: int
     return call_native(platform, "spgemm_entries", types, *buffers, columns=np.int64(shape[2]))
 
 
-def _entries_in_two_steps(*operands: Any, shape: Shape, capacity: int) -> Any:
+def _entries_in_two_steps(*operands: PyTree, shape: ProductShape, capacity: int) -> Sequence[Array]:
     indices, _ = _entries_kernel(*lax.stop_gradient(operands), shape=shape, capacity=capacity)
     return indices, _values_at(indices, *operands, shape)  # type: ignore[call-arg]
 
@@ -142,35 +156,45 @@ _entries_kernel.define_derivative_as(_entries_in_two_steps)
 # gradient in c, or if `sampled` that in a. That in b is the one in a of the transposed product.
 
 
-def _planned_type(given: Any, b: Any, patterns: Patterns, *, shape: Shape, sampled: bool) -> Any:
+def _planned_type(
+    given: Shaped, b: Shaped, patterns: Patterns, *, shape: ProductShape, sampled: bool
+) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(((patterns.a if sampled else patterns.c).capacity,), given.dtype)
 
 
 def _planned_with_xla(
-    platform: str, given: Array, b: Array, patterns: Patterns, *, shape: Shape, sampled: bool
+    platform: str, given: Array, b: Array, patterns: Patterns, *, shape: ProductShape, sampled: bool
 ) -> Array:
     return spgemm_xla.planned(given, b, *patterns.compressed(shape), sampled)
 
 
 def _planned_natively(
-    platform: str, given: Array, b: Array, patterns: Patterns, *, shape: Shape, sampled: bool
-) -> Any:
+    platform: str, given: Array, b: Array, patterns: Patterns, *, shape: ProductShape, sampled: bool
+) -> Array:
     if given.dtype not in NATIVE_SCALARS:
         return _planned_with_xla(platform, given, b, patterns, shape=shape, sampled=sampled)
     types = [_planned_type(given, b, patterns, shape=shape, sampled=sampled)]
     buffers = [array for compressed in patterns.compressed(shape) for array in compressed]
-    options: dict[str, Any] = {"columns": np.int64(shape[2]), "sampled": sampled}
-    return call_native(platform, "spgemm_planned", types, *buffers, given, b, **options)
+    return call_native(
+        platform,
+        "spgemm_planned",
+        types,
+        *buffers,
+        given,
+        b,
+        columns=np.int64(shape[2]),
+        sampled=sampled,
+    )[0]
 
 
 def _transpose_planned(
     which: int,
     cotangent: Array,
-    given: Any,
-    b: Any,
+    given: Array,
+    b: Array,
     patterns: Patterns,
     *,
-    shape: Shape,
+    shape: ProductShape,
     sampled: bool,
 ) -> Array:
     if which == 0:

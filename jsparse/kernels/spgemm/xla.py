@@ -4,12 +4,13 @@ The number of scalar products depends on the data, so a loop spells them out a c
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import SameTree
 from jsparse._core.indexing import PADDING, take_rows
 from jsparse.kernels.compress.kernel import CompressedRows, compress
 from jsparse.kernels.group.kernel import Groups, group
@@ -29,8 +30,11 @@ class _Products(NamedTuple):
 
 
 def _fold_products(
-    step: Callable[[Any, _Products], Any], carry: Any, a: CompressedRows, b: CompressedRows
-) -> Any:
+    step: Callable[[SameTree, _Products], SameTree],
+    carry: SameTree,
+    a: CompressedRows,
+    b: CompressedRows,
+) -> SameTree:
     """If `a` has no duplicates, a row has no more products than `b` has slots, and is never cut."""
     slots = len(a.sources)
     length = max(_SHORTEST_CHUNK, slots + len(b.sources))
@@ -38,7 +42,7 @@ def _fold_products(
     counts = take_rows(jnp.diff(b.offsets), a.sources)
     b_ends = take_rows(b.offsets[1:], a.sources)
 
-    def fold_chunk(state: Any) -> Any:
+    def fold_chunk(state: tuple[Array, SameTree]) -> tuple[Array, SameTree]:
         begin, carry = state
         ends = jnp.cumsum(jnp.where(positions >= begin, counts, 0), dtype=np.int32)
         end = jnp.min(jnp.where(ends > length, positions, slots))
@@ -51,21 +55,21 @@ def _fold_products(
         rows, cols = take_rows(a_rows, in_a, PADDING), take_rows(b.sources, in_b, PADDING)
         return end, step(carry, _Products(rows, cols, in_a, in_b))
 
-    return lax.while_loop(lambda state: state[0] < slots, fold_chunk, (np.int32(0), carry))[1]
+    return lax.while_loop(lambda state: state[0] < slots, fold_chunk, (jnp.int32(0), carry))[1]
 
 
 def _fold_entries(
-    step: Callable[[Any, Groups], Any],
-    carry: Any,
+    step: Callable[[SameTree, Groups], SameTree],
+    carry: SameTree,
     a: CompressedRows,
     b: CompressedRows,
     columns: int,
-) -> Any:
+) -> SameTree:
     """Folds over the product's entries, some whole rows at a time."""
     rows, inner = len(a.offsets) - 1, len(b.offsets) - 1
     distinct = group(jnp.stack([rows_of(a), a.sources], axis=1), (rows, inner)).distinct_keys()
 
-    def group_chunk(carry: Any, products: _Products) -> Any:
+    def group_chunk(carry: SameTree, products: _Products) -> SameTree:
         return step(carry, group(jnp.stack(products[:2], axis=1), (rows, columns)))
 
     return _fold_products(
@@ -84,14 +88,14 @@ def offsets(platform: str, a: CompressedRows, b: CompressedRows, *, columns: int
 
 
 def indices(a: CompressedRows, b: CompressedRows, columns: int, capacity: int) -> Array:
-    def append(state: Any, groups: Groups) -> Any:
+    def append(state: tuple[Array, Array], groups: Groups) -> tuple[Array, Array]:
         out, used = state
         slots = used + jnp.arange(len(groups.keys), dtype=np.int32)
         out = out.at[slots].set(groups.distinct_keys(), mode="drop", wrap_negative_indices=False)
         return out, jnp.minimum(used + groups.size, capacity)
 
     empty = jnp.full((capacity, 2), PADDING, np.int32)
-    return _fold_entries(append, (empty, np.int32(0)), a, b, columns)[0]
+    return _fold_entries(append, (empty, jnp.int32(0)), a, b, columns)[0]
 
 
 def planned(

@@ -1,6 +1,6 @@
 """Forward and back substitution."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from jax import Array
@@ -45,7 +45,7 @@ def _natively(
     diagonal: Array,
     *,
     lower: bool,
-) -> Any:
+) -> Sequence[Array]:
     operands = (*compressed, values, diagonal, b)
     return call_native(
         platform, "substitute", [same_type(b)], *operands, aliases={5: 0}, lower=lower

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike, Scalar
 from jsparse._core.checks import (
     aligned_values,
     as_ids,
@@ -29,8 +30,8 @@ _HEIGHT = "the table's number of rows"
 
 def embedding_lookup(
     params: TableLike,
-    ids: Any,
-    max_norm: Any = None,
+    ids: ArrayLike,
+    max_norm: Scalar | None = None,
     *,
     implementation: Implementation | None = None,
 ) -> Array:
@@ -55,9 +56,9 @@ def embedding_lookup(
 def embedding_lookup_sparse(
     params: TableLike,
     sp_ids: SparseTensor,
-    sp_weights: Any = None,
+    sp_weights: ArrayLike | SparseTensor | None = None,
     combiner: Combiner | None = None,
-    max_norm: Any = None,
+    max_norm: Scalar | None = None,
     allow_fast_lookup: bool = False,
     *,
     implementation: Implementation | None = None,
@@ -93,10 +94,10 @@ def embedding_lookup_sparse(
 def safe_embedding_lookup_sparse(
     embedding_weights: TableLike,
     sparse_ids: SparseTensor,
-    sparse_weights: Any = None,
+    sparse_weights: ArrayLike | SparseTensor | None = None,
     combiner: Combiner | None = "mean",
-    default_id: Any = None,
-    max_norm: Any = None,
+    default_id: ArrayLike | None = None,
+    max_norm: Scalar | None = None,
     allow_fast_lookup: bool = False,
     *,
     implementation: Implementation | None = None,
@@ -133,7 +134,7 @@ def checked_bags(
     table: Table | jax.ShapeDtypeStruct,
     bags: SparseTensor,
     name: str,
-    weights: Any,
+    weights: ArrayLike | SparseTensor | None,
     weights_name: str,
 ) -> tuple[SparseTensor, Array | None]:
     """The bags and a weight for each slot. Reads only the table's shape and dtype."""
@@ -152,7 +153,7 @@ def checked_bags(
 
 
 @jax.jit
-def _lookup(table: Table, ids: Array, max_norm: Any) -> Array:
+def _lookup(table: Table, ids: Array, max_norm: Scalar) -> Array:
     rows = split_as(table.read_rows(ids), *axes_of(ids))
     if max_norm is None:
         return rows
@@ -169,7 +170,7 @@ def _lookup_bags(
     table: Table,
     tensor: SparseTensor,
     weights: Array | None,
-    max_norm: Any,
+    max_norm: Scalar,
     default_id: Array | None,
     combiner: str,
     needs_positive_weights: bool,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import AnyArray, ArrayLike
 from jsparse._core.checks import as_dense, as_ids, require_real
 from jsparse._core.indexing import (
     accumulator_dtype,
@@ -26,7 +27,7 @@ from jsparse.ops.embedding.segments import segment_prod
 _ONLY_IN_RANGE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
-def scatter_update(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_update(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`ref` with `ref[indices[k]] = updates[k]`. Of equal ids the last wins, on every platform.
 
     The other `scatter_*` ops take the same arguments.
@@ -44,7 +45,7 @@ def scatter_update(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_rows("set", ref, indices, updates)
 
 
-def scatter_add(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_add(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`ref` with `ref[indices[k]] += updates[k]`. See `scatter_update`.
 
     Examples:
@@ -54,7 +55,7 @@ def scatter_add(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_rows("add", ref, indices, updates)
 
 
-def scatter_sub(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_sub(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`ref` with `ref[indices[k]] -= updates[k]`. See `scatter_update`.
 
     Examples:
@@ -64,7 +65,7 @@ def scatter_sub(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_rows("subtract", ref, indices, updates)
 
 
-def scatter_mul(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_mul(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`ref` with `ref[indices[k]] *= updates[k]`. See `scatter_update`.
 
     Examples:
@@ -74,7 +75,7 @@ def scatter_mul(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_rows("multiply", ref, indices, updates)
 
 
-def scatter_div(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_div(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`ref` with `ref[indices[k]] /= updates[k]`. Integers round towards zero.
 
     See `scatter_update`.
@@ -86,7 +87,7 @@ def scatter_div(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_rows("divide", ref, indices, updates)
 
 
-def scatter_min(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_min(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`ref` with each row lowered to its updates. Ties share the gradient.
 
     See `scatter_update`.
@@ -98,7 +99,7 @@ def scatter_min(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_rows("min", ref, indices, updates)
 
 
-def scatter_max(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_max(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`ref` with each row raised to its updates. Ties share the gradient.
 
     See `scatter_update`.
@@ -110,7 +111,7 @@ def scatter_max(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_rows("max", ref, indices, updates)
 
 
-def scatter_nd_update(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_nd_update(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """Like `scatter_update`, with coordinates on the leading axes in place of ids.
 
     The other `scatter_nd_*` ops take the same arguments.
@@ -127,7 +128,7 @@ def scatter_nd_update(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_nd("set", ref, indices, updates)
 
 
-def scatter_nd_add(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_nd_add(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`scatter_add` at coordinates. See `scatter_nd_update`.
 
     Examples:
@@ -137,7 +138,7 @@ def scatter_nd_add(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_nd("add", ref, indices, updates)
 
 
-def scatter_nd_sub(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_nd_sub(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`scatter_sub` at coordinates. See `scatter_nd_update`.
 
     Examples:
@@ -147,7 +148,7 @@ def scatter_nd_sub(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_nd("subtract", ref, indices, updates)
 
 
-def scatter_nd_min(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_nd_min(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`scatter_min` at coordinates. See `scatter_nd_update`.
 
     Examples:
@@ -157,7 +158,7 @@ def scatter_nd_min(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_nd("min", ref, indices, updates)
 
 
-def scatter_nd_max(ref: Any, indices: Any, updates: Any) -> Array:
+def scatter_nd_max(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     """`scatter_max` at coordinates. See `scatter_nd_update`.
 
     Examples:
@@ -167,19 +168,19 @@ def scatter_nd_max(ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter_nd("max", ref, indices, updates)
 
 
-def _scatter_rows(kind: str, ref: Any, indices: Any, updates: Any) -> Array:
+def _scatter_rows(kind: str, ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     ref = as_dense(ref, "ref", min_rank=1)
     return _scatter(kind, ref, [as_ids(indices, len(ref), "indices", "len(ref)")], updates)
 
 
-def _scatter_nd(kind: str, ref: Any, indices: Any, updates: Any) -> Array:
+def _scatter_nd(kind: str, ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Array:
     ref, checked = as_dense(ref, "ref"), as_indices(indices, "indices")
     if not checked.ndim or not 1 <= checked.shape[-1] <= ref.ndim:
         raise ValueError(
             f"`indices` has shape {checked.shape}, but its last axis must hold from 1 to "
             f"{ref.ndim} coordinates, for `ref` of shape {ref.shape}."
         )
-    given: Any = np.asarray(indices, checked.dtype) if is_concrete(indices) else checked
+    given: AnyArray = np.asarray(indices, checked.dtype) if is_concrete(indices) else checked
     columns = [
         as_ids(given[..., axis], ref.shape[axis], "indices", f"ref.shape[{axis}]")
         for axis in range(checked.shape[-1])
@@ -187,7 +188,7 @@ def _scatter_nd(kind: str, ref: Any, indices: Any, updates: Any) -> Array:
     return _scatter(kind, ref, columns, updates)
 
 
-def _scatter(kind: str, ref: Array, columns: list[Array], updates: Any) -> Array:
+def _scatter(kind: str, ref: Array, columns: list[Array], updates: ArrayLike) -> Array:
     updates, shape = as_dense(updates, "updates"), (*columns[0].shape, *ref.shape[len(columns) :])
     if updates.shape not in ((), shape):
         raise ValueError(

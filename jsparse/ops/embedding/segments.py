@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import ArrayLike, Scalar
 from jsparse._core.checks import as_dense, as_ids, as_size
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import (
@@ -27,8 +27,8 @@ from jsparse.ops.embedding.pooling import pool_all
 
 
 def segment_sum(
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
@@ -52,8 +52,8 @@ def segment_sum(
 
 
 def segment_mean(
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
@@ -68,8 +68,8 @@ def segment_mean(
 
 
 def segment_sqrt_n(
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
@@ -84,8 +84,8 @@ def segment_sqrt_n(
 
 
 def segment_max(
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
@@ -102,8 +102,8 @@ def segment_max(
 
 
 def segment_min(
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
@@ -120,8 +120,8 @@ def segment_min(
 
 
 def segment_prod(
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
@@ -136,8 +136,8 @@ def segment_prod(
 
 
 def segment_logsumexp(
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
@@ -152,8 +152,8 @@ def segment_logsumexp(
 
 
 def segment_softmax(
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
@@ -170,7 +170,7 @@ def segment_softmax(
     return _reduce(_softmax, data, segment_ids, num_segments, implementation).reshape(data.shape)
 
 
-def as_segments(segment_ids: Any, num_segments: int | None) -> tuple[Array, int]:
+def as_segments(segment_ids: ArrayLike, num_segments: int | None) -> tuple[Array, int]:
     """The checked ids, and their number of segments."""
     if num_segments is not None:
         count = as_size(num_segments, "num_segments")
@@ -186,8 +186,8 @@ def as_segments(segment_ids: Any, num_segments: int | None) -> tuple[Array, int]
 
 def _reduce(
     reduction: Callable[..., Array],
-    data: Any,
-    segment_ids: Any,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None,
     implementation: Implementation | None,
 ) -> Array:
@@ -216,7 +216,7 @@ def _pooled(combiner: str, data: Array, ids: Array, count: int) -> Array:
 _sum, _mean, _sqrt_n = (functools.partial(_pooled, name) for name in ("sum", "mean", "sqrtn"))
 
 
-def segment_extreme(data: Array, ids: Array, count: int, largest: bool, empty: Any) -> Array:
+def segment_extreme(data: Array, ids: Array, count: int, largest: bool, empty: Scalar) -> Array:
     """Each segment's maximum or minimum, or `empty` if it has no rows."""
     if jnp.issubdtype(data.dtype, jnp.complexfloating):
         raise TypeError(f"`data` has dtype {data.dtype}, which has no order. Take `abs` or `real`.")
@@ -225,10 +225,10 @@ def segment_extreme(data: Array, ids: Array, count: int, largest: bool, empty: A
     return jnp.where(along_rows(sizes > 0, extremes), extremes, jnp.asarray(empty, data.dtype))
 
 
-def _limits(dtype: np.dtype) -> tuple[Any, Any]:
+def _limits(dtype: np.dtype) -> tuple[Scalar, Scalar]:
     if dtype == bool:
         return False, True
-    info: Any = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.inexact) else jnp.iinfo(dtype)
+    info = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.inexact) else jnp.iinfo(dtype)
     return info.min, info.max
 
 
@@ -243,7 +243,9 @@ def _extreme(data: Array, ids: Array, count: int, largest: bool) -> Array:
 
 
 @_extreme.defjvp
-def _extreme_jvp(count: int, largest: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _extreme_jvp(
+    count: int, largest: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     (data, ids), tangent = primals, tangents[0]
     extremes = _extreme(data, ids, count, largest)
     if not jnp.issubdtype(data.dtype, jnp.floating):
@@ -271,7 +273,7 @@ def _prod(data: Array, ids: Array, count: int) -> Array:
     order = jnp.where(groups.numbers >= 0, groups.order, -1)
     factors = take_rows(data.astype(accumulator_dtype(data.dtype)), order, 1)
 
-    def multiply(left: Any, right: Any) -> tuple[Array, Array]:
+    def multiply(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         is_same = along_rows(left[0] == right[0], left[1])
         return right[0], jnp.where(is_same, left[1], jnp.ones_like(left[1])) * right[1]
 

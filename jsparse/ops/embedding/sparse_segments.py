@@ -1,10 +1,9 @@
 """Segment reductions of selected rows: a gather and a segment sum in one pass."""
 
-from typing import Any
-
 import jax
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_ids
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.mesh import split_as
@@ -15,8 +14,8 @@ from jsparse.ops.embedding.table import TableLike, as_table
 
 def sparse_segment_sum(
     data: TableLike,
-    indices: Any,
-    segment_ids: Any,
+    indices: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     sparse_gradient: bool = False,
     *,
@@ -44,8 +43,8 @@ def sparse_segment_sum(
 
 def sparse_segment_mean(
     data: TableLike,
-    indices: Any,
-    segment_ids: Any,
+    indices: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     sparse_gradient: bool = False,
     *,
@@ -62,8 +61,8 @@ def sparse_segment_mean(
 
 def sparse_segment_sqrt_n(
     data: TableLike,
-    indices: Any,
-    segment_ids: Any,
+    indices: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None = None,
     sparse_gradient: bool = False,
     *,
@@ -81,8 +80,8 @@ def sparse_segment_sqrt_n(
 def _reduce(
     combiner: str,
     data: TableLike,
-    indices: Any,
-    segment_ids: Any,
+    indices: ArrayLike,
+    segment_ids: ArrayLike,
     num_segments: int | None,
     implementation: Implementation | None,
 ) -> Array:

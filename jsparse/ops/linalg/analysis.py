@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike, PyTree, Shape
 from jsparse._core.implementation import requested_implementation
 from jsparse._core.indexing import PADDING, all_in_range, is_concrete
 from jsparse._core.tensor import SparseTensor
@@ -44,7 +45,7 @@ class _Entries(NamedTuple):
     order: int
 
     @classmethod
-    def of(cls, indices: np.ndarray, shape: tuple[int, ...]) -> "_Entries":
+    def of(cls, indices: np.ndarray, shape: Shape) -> "_Entries":
         order, _ = block_diagonal_shape(shape)
         slots = np.flatnonzero(all_in_range(indices, shape))
         *batch, rows, cols = indices[slots].T
@@ -79,7 +80,7 @@ class CholeskyAnalysis:
         CholeskyAnalysis(shape=(4, 4), factor_entries=7)
     """
 
-    def __init__(self, indices: np.ndarray, shape: tuple[int, ...], permutation: Any) -> None:
+    def __init__(self, indices: np.ndarray, shape: Shape, permutation: np.ndarray | None) -> None:
         entries = _Entries.of(indices, shape)
         firsts = np.arange(entries.order) // max(shape[-1], 1) * shape[-1]
         stacked = entries.amd(shape[-1]) if permutation is None else permutation.ravel() + firsts
@@ -118,11 +119,11 @@ def _lay_out(entries: _Entries, capacity: int, order: np.ndarray, starts: np.nda
     places = host.locate(np.maximum(rows, cols), np.minimum(rows, cols))
     by_slot = np.full((4, capacity), PADDING, np.int32)
     by_slot[:, entries.slots] = entries.rows, entries.cols, places, np.sign(rows - cols)
-    arrays: list[Any] = [*by_slot, order, ranks, host.locate(ranks, ranks), panels, host.size]
+    arrays: list[PyTree] = [*by_slot, order, ranks, host.locate(ranks, ranks), panels, host.size]
     return _on_device(Structure(*arrays))
 
 
-def _on_device(arrays: Any) -> Any:
+def _on_device(arrays: PyTree) -> PyTree:
     with jax.ensure_compile_time_eval():
         return jax.tree.map(lambda x: jnp.asarray(x.astype(np.int32, copy=False)), arrays)
 
@@ -155,7 +156,7 @@ def amd_ordering(a: SparseTensor) -> Array:
     return _on_device((order % max(length, 1)).reshape(a.shape[:-1]))
 
 
-def analyze_cholesky(a: SparseTensor, permutation: Any = None) -> CholeskyAnalysis:
+def analyze_cholesky(a: SparseTensor, permutation: ArrayLike | None = None) -> CholeskyAnalysis:
     """Analyses a pattern, so that `cholesky`, `solve` and `logdet` need only do arithmetic.
 
     The analysis serves every matrix with the same entries in the same slots, whatever its values,
@@ -179,13 +180,15 @@ def analyze_cholesky(a: SparseTensor, permutation: Any = None) -> CholeskyAnalys
 
 @functools.lru_cache(_REMEMBERED_ANALYSES)
 def _analyze(
-    indices: bytes, shape: tuple[int, ...], permutation: bytes | None, implementation: str | None
+    indices: bytes, shape: Shape, permutation: bytes | None, implementation: str | None
 ) -> CholeskyAnalysis:
     order = None if permutation is None else np.frombuffer(permutation, np.int64)
     return CholeskyAnalysis(np.frombuffer(indices, np.int64).reshape(-1, len(shape)), shape, order)
 
 
-def analysis_for(a: SparseTensor, analysis: Any, permutation: Any = None) -> CholeskyAnalysis:
+def analysis_for(
+    a: SparseTensor, analysis: CholeskyAnalysis | None, permutation: ArrayLike | None = None
+) -> CholeskyAnalysis:
     """The analysis that was given, if it can be that of `a`; otherwise a new one."""
     if analysis is None:
         return analyze_cholesky(a, permutation)
@@ -211,7 +214,7 @@ def _concrete_indices(a: SparseTensor) -> np.ndarray:
     return np.asarray(a.indices)
 
 
-def _as_permutation(permutation: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _as_permutation(permutation: ArrayLike, shape: Shape) -> np.ndarray:
     if not is_concrete(permutation):
         raise TypeError(
             "`permutation` is traced, but a Cholesky factor's size depends on it. Call "

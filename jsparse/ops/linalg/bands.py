@@ -3,14 +3,15 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import SupportsIndex, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.capacity import compact, fit
 from jsparse._core.checks import as_dense
 from jsparse._core.failures import OnError
@@ -47,7 +48,9 @@ def _diagonal(a: SparseTensor, offset: int) -> Array:
 
 
 def diags(
-    diagonals: Any, offsets: int | Sequence[int] = 0, shape: Sequence[int] | None = None
+    diagonals: ArrayLike | Sequence[ArrayLike],
+    offsets: int | Sequence[int] = 0,
+    shape: Sequence[int] | None = None,
 ) -> SparseTensor:
     """A matrix with these diagonals, as `scipy.sparse.diags`.
 
@@ -66,10 +69,12 @@ def diags(
          [-1  2 -1]
          [ 0 -1  2]]
     """
-    if np.ndim(offsets) == 0:  # type: ignore[arg-type]
-        diagonals, offsets = [diagonals], [offsets]  # type: ignore[list-item]
-    steps = [_as_offset(offset, "offsets") for offset in offsets]  # type: ignore[union-attr]
-    vectors = [as_dense(vector, "diagonals") for vector in diagonals]
+    is_single = np.ndim(offsets) == 0
+    listed = cast(Sequence[ArrayLike], [diagonals] if is_single else diagonals)
+    steps = [
+        _as_offset(x, "offsets") for x in cast(Sequence[int], [offsets] if is_single else offsets)
+    ]
+    vectors = [as_dense(vector, "diagonals") for vector in listed]
     if len(vectors) != len(steps) or not steps:
         raise ValueError(
             f"There are {len(vectors)} `diagonals` and {len(steps)} `offsets`, but there must be "
@@ -125,21 +130,23 @@ def triu(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _triangle(a: SparseTensor, relation: Any, offset: int) -> tuple[SparseTensor, Array]:
+def _triangle(
+    a: SparseTensor, relation: Callable[[Array, int], Array], offset: int
+) -> tuple[SparseTensor, Array]:
     return compact(a, _compare(relation, a, offset))
 
 
-def _compare(relation: Any, a: SparseTensor, offset: int) -> Array:
+def _compare(relation: Callable[[Array, int], Array], a: SparseTensor, offset: int) -> Array:
     """How each slot's own offset relates to this one."""
     limits = np.iinfo(a.indices.dtype)
     return relation(a.indices[:, -1] - a.indices[:, -2], min(max(offset, limits.min), limits.max))
 
 
-def _diagonal_length(shape: tuple[int, ...], offset: int) -> int:
+def _diagonal_length(shape: Shape, offset: int) -> int:
     return max(0, min(shape[-2] + min(offset, 0), shape[-1] - max(offset, 0)))
 
 
-def _as_offset(value: Any, name: str) -> int:
+def _as_offset(value: SupportsIndex, name: str) -> int:
     try:
         return operator.index(value)
     except TypeError:

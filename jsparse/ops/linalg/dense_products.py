@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike, DTypeLike, Scalar, Shape
 from jsparse._core.checks import as_dense, as_scalar
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import accumulator_dtype, as_indices
@@ -18,8 +18,8 @@ from jsparse.ops.linalg.matmul import product_shape, sampled_matmul
 
 
 def sparse_matmul(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     transpose_a: bool = False,
     transpose_b: bool = False,
     a_is_sparse: bool = False,
@@ -59,7 +59,7 @@ def sparse_matmul(
         return _product(a, b, left, right)
 
 
-def _as_matrix(value: Any, name: str) -> Array:
+def _as_matrix(value: ArrayLike, name: str) -> Array:
     matrix = as_dense(value, name)
     if matrix.ndim != 2:
         raise ValueError(f"`{name}` has shape {matrix.shape}, but must be a matrix. Use jax.vmap.")
@@ -75,14 +75,14 @@ _product = jax.jit(skipping_matmul, static_argnums=(2, 3))
 
 
 def sampled_addmm(
-    indices: Any,
-    values: Any,
+    indices: ArrayLike,
+    values: ArrayLike,
     dense_shape: Sequence[int],
-    mat1: Any,
-    mat2: Any,
-    beta: Any = 1.0,
-    alpha: Any = 1.0,
-    output_type: Any = None,
+    mat1: ArrayLike,
+    mat2: ArrayLike,
+    beta: Scalar = 1.0,
+    alpha: Scalar = 1.0,
+    output_type: DTypeLike | None = None,
 ) -> tuple[Array, Array, tuple[int, ...]]:
     """`beta * matrix + alpha * (mat1 @ mat2)`, only at the entries of a sparse matrix.
 
@@ -132,7 +132,7 @@ def _addmm(
     mat2: Array,
     beta: Array,
     alpha: Array,
-    shape: tuple[int, ...],
+    shape: Shape,
     dtype: np.dtype,
 ) -> Array:
     if values.ndim > 1:

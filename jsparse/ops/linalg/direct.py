@@ -1,12 +1,12 @@
 """The direct methods; see `systems.Method`."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import PyTree, Shape
 from jsparse._core.indexing import PADDING, read_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky.kernel import solve_factored
@@ -23,11 +23,11 @@ from jsparse.ops.linalg.systems import Matrix, Method
 
 @dataclasses.dataclass(frozen=True)
 class Cholesky(Method):
-    def prepare(self, a: SparseTensor, given: Structure) -> tuple[Any, list[Check]]:
+    def prepare(self, a: SparseTensor, given: Structure) -> tuple[PyTree, list[Check]]:
         factor, checks = checked_factor(a, given, float(np.finfo(a.dtype).eps) ** 0.5)
         return (factor, given.panels, given.order, given.ranks), checks
 
-    def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
+    def solve(self, state: PyTree, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
         factor, panels, order, ranks = state
         b = read_rows(b.conj() if transposed else b, order)
         x = read_rows(solve_factored(factor, panels, b), ranks)
@@ -36,12 +36,12 @@ class Cholesky(Method):
 
 @dataclasses.dataclass(frozen=True)
 class LU(Method):
-    shape: tuple[int, ...]
+    shape: Shape
 
-    def prepare(self, a: SparseTensor, given: None) -> tuple[Any, list[Check]]:
+    def prepare(self, a: SparseTensor, given: None) -> tuple[PyTree, list[Check]]:
         return (*block_diagonal_pattern(a).spelled_out(), a.values), []
 
-    def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
+    def solve(self, state: PyTree, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
         rows, cols, values = state
         x, column, pivot = solve_by_lu(rows, cols, values, b, transposed)
         return x, [Check(column >= 0, self._describe, column, pivot)]
@@ -71,7 +71,7 @@ class Substitution(Method):
         pattern = Pattern(jnp.append(rows, own), jnp.append(cols, own))
         return Matrix(pattern, jnp.append(a.values, jnp.ones(len(own), a.dtype)))
 
-    def prepare(self, a: SparseTensor, given: None) -> tuple[Any, list[Check]]:
+    def prepare(self, a: SparseTensor, given: None) -> tuple[PyTree, list[Check]]:
         pattern, order, shape = block_diagonal_pattern(a), block_diagonal_shape(a.shape)[0], a.shape
         diagonal = jnp.ones(order, a.dtype)
         if not self.unit_diagonal:
@@ -87,7 +87,7 @@ class Substitution(Method):
         check = Check(is_bad.any(), message, is_bad.argmax(), jnp.abs(diagonal[is_bad.argmax()]))
         return (pattern, a.values, diagonal), [check]
 
-    def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
+    def solve(self, state: PyTree, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
         pattern, values, diagonal = state
         compressed = compressed_rows(
             pattern.transposed() if transposed else pattern, len(b), len(b)

@@ -1,13 +1,13 @@
 """The Cholesky factor and the log-determinant, and the checks that every factorisation passes."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import ArrayLike, DTypeLike, Shape
 from jsparse._core.indexing import float_dtype, read_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky.kernel import factorize, solve_factored
@@ -29,7 +29,7 @@ _GROSS_ASYMMETRY = 0.01
 
 def cholesky(
     a: SparseTensor,
-    permutation: Any = None,
+    permutation: ArrayLike | None = None,
     *,
     analysis: CholeskyAnalysis | None = None,
     on_error: OnFailure = "raise",
@@ -67,7 +67,9 @@ def cholesky(
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _cholesky(a: SparseTensor, structure: Structure, places: Array, is_one_triangle: bool) -> Any:
+def _cholesky(
+    a: SparseTensor, structure: Structure, places: Array, is_one_triangle: bool
+) -> tuple[Array, FirstFailure]:
     factor, checks = checked_factor(a, structure, None if is_one_triangle else _GROSS_ASYMMETRY)
     values = gather_rows(factor, lax.optimization_barrier(places))
     return values.astype(float_dtype(a.dtype)), FirstFailure.of(*checks)
@@ -102,7 +104,7 @@ def logdet(
 
 
 @jax.jit
-def _logdet(a: SparseTensor, structure: Structure) -> Any:
+def _logdet(a: SparseTensor, structure: Structure) -> tuple[Array, FirstFailure]:
     factor, checks = checked_factor(a, structure, _GROSS_ASYMMETRY)
     roots = gather_rows(factor, structure.diagonal).real.reshape(a.shape[:-1])
     result = 2 * jnp.log(roots).sum(axis=-1)
@@ -134,7 +136,7 @@ def checked_factor(
 def _check_pattern(a: SparseTensor, structure: Structure) -> Check:
     rows, cols = block_diagonal_pattern(a).spelled_out()
 
-    def message(*_: Any) -> str:
+    def message(*_: object) -> str:
         return (
             "`a` does not have the entries that `analysis` was made for, in the same slots. "
             "Analyse this matrix's own pattern."
@@ -143,7 +145,7 @@ def _check_pattern(a: SparseTensor, structure: Structure) -> Check:
     return Check(((rows != structure.rows) | (cols != structure.cols)).any(), message)
 
 
-def _probe(length: int, dtype: Any) -> Array:
+def _probe(length: int, dtype: DTypeLike) -> Array:
     """Numbers without a pattern. They are positive, like the null vectors of most matrices."""
     mixed = jnp.arange(1, length + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)
     mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B)
@@ -151,7 +153,7 @@ def _probe(length: int, dtype: Any) -> Array:
 
 
 def _check_hermitian(
-    values: Array, structure: Structure, diagonal: Array, tolerance: float, shape: tuple[int, ...]
+    values: Array, structure: Structure, diagonal: Array, tolerance: float, shape: Shape
 ) -> Check:
     """Compares `A z` and `A^H z`, with `A` scaled to a unit diagonal."""
     pattern, order = Pattern(structure.rows, structure.cols), len(diagonal)
@@ -174,7 +176,7 @@ def _check_hermitian(
     return Check(errors.max() > tolerance, message, errors.argmax(), errors.max())
 
 
-def _check_positive(pivots: Array, structure: Structure, shape: tuple[int, ...]) -> Check:
+def _check_positive(pivots: Array, structure: Structure, shape: Shape) -> Check:
     is_bad = ~((pivots > 0) & jnp.isfinite(pivots))
     first = is_bad.argmax()
 
@@ -188,7 +190,7 @@ def _check_positive(pivots: Array, structure: Structure, shape: tuple[int, ...])
 
 
 def _check_regular(
-    factor: Array, structure: Structure, diagonal: Array, pivots: Array, shape: tuple[int, ...]
+    factor: Array, structure: Structure, diagonal: Array, pivots: Array, shape: Shape
 ) -> Check:
     """Rounding can turn a zero pivot into a small positive one, the larger the larger the matrix.
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import Scalar, Shape
 from jsparse._core.checks import require_choice
 from jsparse._core.failures import Result, guard
 
@@ -18,10 +19,10 @@ OnFailure = Literal["raise", "nan"]
 class Check(NamedTuple):
     """If it `failed`, then `message(index, number)` says how."""
 
-    failed: Any
+    failed: Array
     message: Callable[[int, float], str]
-    where: Any = 0
-    number: Any = 0
+    where: Scalar = 0
+    number: Scalar = 0
 
 
 @jax.tree_util.register_dataclass
@@ -55,11 +56,11 @@ class FirstFailure:
         return guard(result, self.failed, on_error, message, self.which_and_where, self.number)
 
 
-def require_on_failure(on_error: Any) -> None:
+def require_on_failure(on_error: object) -> None:
     require_choice(on_error, get_args(OnFailure), "on_error")
 
 
-def name_position(kind: str, position: int, shape: tuple[int, ...]) -> str:
+def name_position(kind: str, position: int, shape: Shape) -> str:
     """Names a row or a column of the block-diagonal matrix in the terms of the batch."""
     *batch, own = map(int, np.unravel_index(position, shape[:-1]))
     return f"{kind} {own}" + (f" of matrix {batch}" if batch else "")

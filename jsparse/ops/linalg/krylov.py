@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import PyTree, Shape
 from jsparse._core.indexing import PADDING, take_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.compressed import compressed_rows, values_of
@@ -30,13 +30,13 @@ _WORST_ROUNDING = 0.05
 @dataclasses.dataclass(frozen=True)
 class Krylov(Method):
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     tol: float | None
     maxiter: int
     restart: int
     jacobi: bool
 
-    def prepare(self, a: SparseTensor, given: Array | None) -> tuple[Any, list[Check]]:
+    def prepare(self, a: SparseTensor, given: Array | None) -> tuple[PyTree, list[Check]]:
         matrix, order = self.matrix(a), block_diagonal_shape(a.shape)[0]
         guess = None if given is None else given.astype(a.dtype).reshape(order, -1)
         if not self.jacobi:
@@ -44,7 +44,7 @@ class Krylov(Method):
         diagonal = diagonal_of(*matrix, order)
         return (matrix, 1 / jnp.where(diagonal == 0, 1, diagonal), guess), []
 
-    def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
+    def solve(self, state: PyTree, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
         matrix, inverse, guess = state
         matrix = _in_row_order(matrix.transposed() if transposed else matrix, len(b))
         tol = self.tol or (1e-5 if np.finfo(b.dtype).bits == 32 else 1e-10)
@@ -83,13 +83,13 @@ class Krylov(Method):
             allowed = jnp.maximum(tol, jnp.minimum(rounding, _WORST_ROUNDING))
             return jnp.where(norms <= allowed, 0, norms)
 
-        def is_unfinished(state: Any) -> Array:
+        def is_unfinished(state: PyTree) -> Array:
             rounds, _, residual, rounding = state
             miss = misses(residual, rounding)
             drifted = (miss != 0).any() & (miss <= _MOST_DRIFT * rounding).all()
             return (rounds == 0) | (drifted & (rounds < _MOST_ROUNDS))
 
-        def improve(state: Any) -> Any:
+        def improve(state: PyTree) -> PyTree:
             rounds, x, residual, rounding = state
             aim = jnp.maximum(0.9 * tol, rounding.min() / 8)
             x = x + self._iterate(matrix, inverse, residual, aim)

@@ -2,13 +2,15 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike, PyTree, Shape
 from jsparse._core.checks import as_dense, require_sparse
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import flatten_coordinates, summable_as
@@ -18,10 +20,12 @@ from jsparse.kernels.products.kernel import sddmm, spmm
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.tensor.ordering import is_known_sorted, pattern_of, transpose
 
+SameKind = TypeVar("SameKind", SparseTensor, Array)
+
 
 def sparse_dense_matmul(
-    sp_a: Any,
-    b: Any,
+    sp_a: SparseTensor | ArrayLike,
+    b: SparseTensor | ArrayLike,
     adjoint_a: bool = False,
     adjoint_b: bool = False,
     *,
@@ -55,13 +59,13 @@ def sparse_dense_matmul(
         return _matmul(sp_a, b, bool(adjoint_a), bool(adjoint_b))
 
 
-def _flipped(shape: tuple[int, ...], flip: bool) -> tuple[int, ...]:
+def _flipped(shape: Shape, flip: bool) -> Shape:
     return (*shape[:-2], *shape[-2:][::-1]) if flip else shape
 
 
 def product_shape(
     left: tuple[int, ...], right: tuple[int, ...], left_name: str, right_name: str
-) -> tuple[int, ...]:
+) -> Shape:
     """The shape of `jnp.matmul` for operands of these shapes, or an error that names them."""
     problem = (
         f"Cannot multiply `{left_name}` of shape {left} by `{right_name}` of shape {right} "
@@ -78,7 +82,7 @@ def product_shape(
     return (*batch, *left[-2:-1], *right[1:][-1:])
 
 
-def matrix_transpose(x: Any, conjugate: bool = False) -> Any:
+def matrix_transpose(x: SameKind, conjugate: bool = False) -> SameKind:
     """Swaps the last two axes of a sparse or dense array. A vector has none to swap."""
     axes = _flipped(tuple(range(x.ndim)), True)
     if isinstance(x, SparseTensor):
@@ -86,13 +90,13 @@ def matrix_transpose(x: Any, conjugate: bool = False) -> Any:
     return jnp.transpose(x.conj() if conjugate else x, axes)
 
 
-def product_dtype(*operands: Any) -> np.dtype:
+def product_dtype(*operands: Array) -> np.dtype:
     dtype = jnp.result_type(*operands)
     return np.dtype(np.int32) if dtype == bool else dtype
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _matmul(a: Any, b: Any, adjoint_a: bool, adjoint_b: bool) -> Array:
+def _matmul(a: PyTree, b: PyTree, adjoint_a: bool, adjoint_b: bool) -> Array:
     a = matrix_transpose(a, conjugate=True) if adjoint_a else a
     b = matrix_transpose(b, conjugate=True) if adjoint_b else b
     if isinstance(a, SparseTensor):
@@ -134,7 +138,7 @@ def _batched_product(a: SparseTensor, b: Array, dtype: np.dtype) -> Array:
     return out.transpose(np.argsort(axes).tolist())
 
 
-def _broadcast_rows(indices: Array, last: int, shape: tuple[int, ...], skipped: Any = ()) -> Array:
+def _broadcast_rows(indices: Array, last: int, shape: Shape, skipped: Sequence[int] = ()) -> Array:
     """Each slot's row in a `[*batch, rows]` stack of matrices, whose batch is broadcast.
 
     The row within a matrix is the coordinate on axis `last`. `skipped` batch axes are not stacked.
@@ -146,8 +150,8 @@ def _broadcast_rows(indices: Array, last: int, shape: tuple[int, ...], skipped: 
 
 
 def sampled_matmul(
-    a: Any,
-    b: Any,
+    a: ArrayLike,
+    b: ArrayLike,
     pattern: SparseTensor,
     *,
     transpose_a: bool = False,

@@ -1,12 +1,13 @@
 """Checks of matrices, and a batch of them as the blocks of one block-diagonal matrix."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import DTypeLike, Shape
 from jsparse._core.checks import require_sparse
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
 from jsparse._core.tensor import SparseTensor
@@ -15,24 +16,24 @@ from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.tensor.ordering import pattern_of
 
 
-def require_matrix(a: Any, name: str = "a") -> SparseTensor:
+def require_matrix(a: SparseTensor, name: str = "a") -> SparseTensor:
     if require_sparse(a, name).ndim < 2:
         raise ValueError(f"`{name}` has shape {a.shape}, but must be a matrix or a batch of them.")
     return a
 
 
-def require_square(a: Any, name: str = "a") -> SparseTensor:
+def require_square(a: SparseTensor, name: str = "a") -> SparseTensor:
     if require_matrix(a, name).shape[-1] != a.shape[-2]:
         raise ValueError(f"`{name}` has shape {a.shape}, but must be square in its last two axes.")
     return a
 
 
-def working_dtype(dtype: Any) -> np.dtype:
+def working_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype in which values of `dtype` are divided and summed."""
     return accumulator_dtype(float_dtype(dtype))
 
 
-def block_diagonal_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+def block_diagonal_shape(shape: Shape) -> tuple[int, int]:
     """The shape of the block-diagonal matrix."""
     batch = math.prod(shape[:-2])
     if batch * max(shape[-2:]) >= 2**31 - 1:
@@ -55,12 +56,12 @@ def block_diagonal_pattern(a: SparseTensor) -> Pattern:
     return Pattern(rows, cols, *compressed)
 
 
-def pick_axes(a: SparseTensor, axes: Any) -> Array:
+def pick_axes(a: SparseTensor, axes: Sequence[int]) -> Array:
     """`[capacity, len(axes)]`: the coordinates on these axes."""
     return jnp.concatenate([a.indices[:, :0], *(a.indices[:, i : i + 1] for i in axes)], axis=1)
 
 
-def flatten_axes(a: SparseTensor, axes: Any) -> Array:
+def flatten_axes(a: SparseTensor, axes: Sequence[int]) -> Array:
     """Each slot's row-major position within these axes."""
     return flatten_coordinates(pick_axes(a, axes), tuple(a.shape[axis] for axis in axes))
 

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import Shape
 from jsparse._core.indexing import PADDING, take_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.compressed import with_rows
 from jsparse.kernels.products.pattern import Pattern
-from jsparse.kernels.spgemm.kernel import Shape
+from jsparse.kernels.spgemm.kernel import ProductShape
 from jsparse.ops.linalg.matmul import product_shape
 from jsparse.ops.linalg.matrices import flatten_axes, pick_axes
 from jsparse.ops.tensor.ordering import pattern_of
@@ -38,11 +39,11 @@ class Operands(NamedTuple):
     b: Pattern
     row_coordinates: Array | None
     col_coordinates: Array | None
-    sizes: Shape
+    sizes: ProductShape
     # The axes of the result, which has `shape`, that make up a row and a column.
     row_axes: tuple[int, ...]
     col_axes: tuple[int, ...]
-    shape: tuple[int, ...]
+    shape: Shape
     index_dtype: np.dtype
 
     def result_indices(self, pairs: Array) -> Array:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jsparse.kernels.products.compressed import with_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.spgemm.kernel import (
     Patterns,
-    Shape,
+    ProductShape,
     planned_product,
     product_entries,
     product_offsets,
@@ -41,7 +41,7 @@ class _Flags(NamedTuple):
     adjoint_b: bool
 
     @classmethod
-    def checked(cls, *flags: Any) -> "_Flags":
+    def checked(cls, *flags: object) -> "_Flags":
         for name, transposed, adjoint in zip("ab", flags[:2], flags[2:], strict=True):
             if transposed and adjoint:
                 raise ValueError(f"Pass only one of `transpose_{name}` and `adjoint_{name}`.")
@@ -96,7 +96,7 @@ def sparse_sparse_matmul(
 
 def _measure(
     a: SparseTensor, b: SparseTensor, flags: _Flags, needs_size: bool
-) -> tuple[Array, Any, int]:
+) -> tuple[Array, Array | int, int]:
     """The product's row offsets, its number of entries, and a bound on that."""
     left, right = _pattern_alone(a, "a"), _pattern_alone(b, "b")
     # Patterns that a jitted function closes over are as good as any outside it.
@@ -113,7 +113,7 @@ def _pattern_alone(x: SparseTensor, name: str) -> SparseTensor:
     return SparseTensor._unchecked(require_sparse(x, name).indices, None, x.shape, x._compressed)
 
 
-def _default_capacity(count: Any, bound: int) -> int:
+def _default_capacity(count: Array | int, bound: int) -> int:
     if is_concrete(count):
         return int(count)
     if bound > _LARGEST_DEFAULT_CAPACITY:
@@ -182,7 +182,7 @@ class MatmulPlan:
     _operand_indices: tuple[Array, ...]
     _indices: Array
     _patterns: Patterns
-    _sizes: Shape = dataclasses.field(metadata={"static": True})
+    _sizes: ProductShape = dataclasses.field(metadata={"static": True})
     _shapes: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
     _flags: _Flags = dataclasses.field(metadata={"static": True})
 
@@ -226,7 +226,7 @@ def _any_differ(pairs: list[tuple[Array, Array]]) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _run_plan(a: Array, b: Array, patterns: Patterns, sizes: Shape, flags: _Flags) -> Array:
+def _run_plan(a: Array, b: Array, patterns: Patterns, sizes: ProductShape, flags: _Flags) -> Array:
     a, b, dtype = _factors(a, b, flags)
     return planned_product(a, b, patterns, sizes).astype(dtype)
 

@@ -1,10 +1,11 @@
 """Solutions of sparse linear systems."""
 
 import numbers
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_dense, as_size, require_choice
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, analysis_for
@@ -20,12 +21,12 @@ MethodName = Literal["direct", "cg", "bicgstab", "gmres"]
 
 def solve(
     a: SparseTensor,
-    b: Any,
+    b: ArrayLike,
     *,
     method: MethodName = "direct",
     positive_definite: bool = False,
     analysis: CholeskyAnalysis | None = None,
-    x0: Any = None,
+    x0: ArrayLike | None = None,
     tol: float | None = None,
     maxiter: int | None = None,
     restart: int = 20,
@@ -61,7 +62,7 @@ def solve(
         [1.5 2.  1.5]
     """
     require_choice(method, get_args(MethodName), "method")
-    require_choice(preconditioner, ("jacobi", None), "preconditioner")  # type: ignore[arg-type]
+    require_choice(preconditioner, ("jacobi", None), "preconditioner")
     b = as_right_side(a, b, "b")
     if method == "direct":
         _refuse_unused(method, "an iterative method, such as 'cg'", x0=x0, tol=tol, maxiter=maxiter)
@@ -70,7 +71,8 @@ def solve(
         return solve_system(Cholesky(), a, b, analysis_for(a, analysis)._structure, on_error)
 
     _refuse_unused(method, "method='direct'", analysis=analysis)
-    if x0 is not None and (x0 := as_dense(x0, "x0")).shape != b.shape:
+    x0 = None if x0 is None else as_dense(x0, "x0")
+    if x0 is not None and x0.shape != b.shape:
         raise ValueError(f"`x0` has shape {x0.shape}, but must have that of `b`, {b.shape}.")
     if tol is not None and not (isinstance(tol, numbers.Real) and tol > 0):
         raise ValueError(f"`tol` is {tol!r}, but must be a positive number known outside jit.")
@@ -80,7 +82,7 @@ def solve(
     return solve_system(krylov, a, b, x0, on_error)
 
 
-def _refuse_unused(method: str, user: str, **options: Any) -> None:
+def _refuse_unused(method: str, user: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise ValueError(f"`{name}` means nothing to method={method!r}. It is for {user}.")
@@ -88,7 +90,7 @@ def _refuse_unused(method: str, user: str, **options: Any) -> None:
 
 def triangular_solve(
     a: SparseTensor,
-    b: Any,
+    b: ArrayLike,
     lower: bool = True,
     adjoint: bool = False,
     *,

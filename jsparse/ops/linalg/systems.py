@@ -1,12 +1,13 @@
 """What all solvers share: a solution's derivative is another solve, by the same method."""
 
 import functools
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsparse._core.aliases import ArrayLike, PyTree
 from jsparse._core.checks import as_dense
 from jsparse._core.indexing import float_dtype
 from jsparse._core.tensor import SparseTensor
@@ -41,14 +42,16 @@ class Method(Protocol):
         """The matrix of the system."""
         return Matrix(block_diagonal_pattern(a), a.values)
 
-    def prepare(self, a: SparseTensor, given: Any) -> tuple[Any, list[Check]]:
+    def prepare(self, a: SparseTensor, given: PyTree) -> tuple[PyTree, list[Check]]:
         """A state, such as a factor, from the matrix and whatever else the caller gave."""
 
-    def solve(self, state: Any, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
+    def solve(self, state: PyTree, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
         """Solves `A x = b`, or `A^T x = b`, for `[n, systems]`."""
 
 
-def solve_system(method: Method, a: SparseTensor, b: Any, given: Any, on_error: OnFailure) -> Array:
+def solve_system(
+    method: Method, a: SparseTensor, b: ArrayLike, given: PyTree, on_error: OnFailure
+) -> Array:
     require_on_failure(on_error)
     b = as_right_side(a, b, "b")
     if b.size == 0:
@@ -57,7 +60,7 @@ def solve_system(method: Method, a: SparseTensor, b: Any, given: Any, on_error: 
     return failure.guard(x, on_error)
 
 
-def as_right_side(a: SparseTensor, b: Any, name: str) -> Array:
+def as_right_side(a: SparseTensor, b: ArrayLike, name: str) -> Array:
     b, vector = as_dense(b, name), require_square(a).shape[:-1]
     if vector not in (b.shape, b.shape[:-1]):
         raise ValueError(
@@ -68,7 +71,9 @@ def as_right_side(a: SparseTensor, b: Any, name: str) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _solve(method: Method, on_error: OnFailure, a: SparseTensor, b: Array, given: Any) -> Any:
+def _solve(
+    method: Method, on_error: OnFailure, a: SparseTensor, b: Array, given: PyTree
+) -> tuple[Array, FirstFailure]:
     dtype = float_dtype(jnp.result_type(a.values, b))
     a = a.with_values(a.values.astype(working_dtype(dtype)))
     columns = b.astype(a.dtype).reshape(block_diagonal_shape(a.shape)[0], -1)
@@ -80,18 +85,20 @@ def _solve(method: Method, on_error: OnFailure, a: SparseTensor, b: Array, given
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _as_solution(
-    method: Method, on_error: OnFailure, x: Array, matrix: Matrix, b: Array, state: Any
+    method: Method, on_error: OnFailure, x: Array, matrix: Matrix, b: Array, state: PyTree
 ) -> Array:
     """`x`, with the derivatives that follow from `matrix @ x == b`."""
     return x
 
 
 @_as_solution.defjvp
-def _as_solution_jvp(method: Method, on_error: OnFailure, primals: Any, tangents: Any) -> Any:
+def _as_solution_jvp(
+    method: Method, on_error: OnFailure, primals: PyTree, tangents: PyTree
+) -> tuple[Array, Array]:
     (_, matrix, _, state), (_, matrix_tangent, b_tangent, _) = primals, tangents
     x = _as_solution(method, on_error, *primals)
 
-    def solve(_: Any, b: Array, transposed: bool = False) -> Array:
+    def solve(_: object, b: Array, transposed: bool = False) -> Array:
         solution, checks = method.solve(state, b, transposed)
         return FirstFailure.of(*checks).guard(solution, on_error) if checks else solution
 

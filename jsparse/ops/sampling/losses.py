@@ -1,12 +1,14 @@
 """Losses over many classes that read only the rows of the true and of some sampled classes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import fit, true_positions
 from jsparse._core.checks import as_dense, as_ids, as_size
 from jsparse._core.failures import OnError
@@ -23,13 +25,13 @@ from jsparse.ops.sampling.samplers import (
 
 def sampled_softmax_loss(
     weights: TableLike,
-    biases: Any,
-    labels: Any,
-    inputs: Any,
+    biases: ArrayLike | None,
+    labels: ArrayLike,
+    inputs: ArrayLike,
     num_sampled: int,
     num_classes: int,
     num_true: int = 1,
-    sampled_values: Any = None,
+    sampled_values: Sequence[ArrayLike] | None = None,
     remove_accidental_hits: bool = True,
     *,
     key: Array | None = None,
@@ -69,13 +71,13 @@ def sampled_softmax_loss(
 
 def nce_loss(
     weights: TableLike,
-    biases: Any,
-    labels: Any,
-    inputs: Any,
+    biases: ArrayLike | None,
+    labels: ArrayLike,
+    inputs: ArrayLike,
     num_sampled: int,
     num_classes: int,
     num_true: int = 1,
-    sampled_values: Any = None,
+    sampled_values: Sequence[ArrayLike] | None = None,
     remove_accidental_hits: bool = False,
     *,
     key: Array | None = None,
@@ -96,8 +98,8 @@ def nce_loss(
 
 
 def compute_accidental_hits(
-    true_classes: Any,
-    sampled_candidates: Any,
+    true_classes: ArrayLike,
+    sampled_candidates: ArrayLike,
     num_true: int,
     *,
     capacity: int | None = None,
@@ -158,13 +160,13 @@ class _Logits(NamedTuple):
 
 def _checked_logits(
     weights: TableLike,
-    biases: Any,
-    labels: Any,
-    inputs: Any,
+    biases: ArrayLike | None,
+    labels: ArrayLike,
+    inputs: ArrayLike,
     num_sampled: int,
     num_classes: int,
     num_true: int,
-    drawn: Any,
+    drawn: Sequence[ArrayLike] | None,
     remove_hits: bool,
     key: Array | None,
 ) -> _Logits:
@@ -180,7 +182,8 @@ def _checked_logits(
         raise ValueError(
             f"`inputs` has shape {inputs.shape}, but `labels` and `weights` need {expected}."
         )
-    if biases is not None and (biases := as_dense(biases, "biases")).shape != weights.shape[:1]:
+    biases = None if biases is None else as_dense(biases, "biases")
+    if biases is not None and biases.shape != weights.shape[:1]:
         raise ValueError(f"`biases` has shape {biases.shape}, but must have {weights.shape[:1]}.")
     if drawn is None:
         if key is None:

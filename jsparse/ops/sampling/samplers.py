@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import ArrayLike, DTypeLike
 from jsparse._core.capacity import true_positions
 from jsparse._core.checks import as_ids, as_size
 from jsparse._core.dependencies import after
@@ -38,7 +39,13 @@ class Candidates(NamedTuple):
 
 
 def uniform_candidate_sampler(
-    true_classes: Any, num_true: int, num_sampled: int, unique: bool, range_max: int, *, key: Array
+    true_classes: ArrayLike,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    *,
+    key: Array,
 ) -> Candidates:
     """Draws classes that are all equally likely.
 
@@ -63,7 +70,13 @@ def uniform_candidate_sampler(
 
 
 def log_uniform_candidate_sampler(
-    true_classes: Any, num_true: int, num_sampled: int, unique: bool, range_max: int, *, key: Array
+    true_classes: ArrayLike,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    *,
+    key: Array,
 ) -> Candidates:
     """Draws class `c` with probability `log((c + 2) / (c + 1)) / log(range_max + 1)`.
 
@@ -80,13 +93,13 @@ def log_uniform_candidate_sampler(
 
 
 def fixed_unigram_candidate_sampler(
-    true_classes: Any,
+    true_classes: ArrayLike,
     num_true: int,
     num_sampled: int,
     unique: bool,
     range_max: int,
     *,
-    unigrams: Any,
+    unigrams: Unigrams | ArrayLike,
     key: Array,
 ) -> Candidates:
     """Draws classes in proportion to given weights.
@@ -107,13 +120,13 @@ def fixed_unigram_candidate_sampler(
 
 
 def learned_unigram_candidate_sampler(
-    true_classes: Any,
+    true_classes: ArrayLike,
     num_true: int,
     num_sampled: int,
     unique: bool,
     range_max: int,
     *,
-    unigrams: Any,
+    unigrams: Unigrams | ArrayLike,
     key: Array,
 ) -> tuple[Candidates, Unigrams]:
     """Draws classes in proportion to how often they have been true, then counts this batch.
@@ -142,7 +155,9 @@ def require_true_classes(classes: Array, num_true: int, name: str) -> None:
         )
 
 
-def _checked(classes: Any, num_true: int, num_sampled: int, unique: bool, range_max: int) -> Array:
+def _checked(
+    classes: ArrayLike, num_true: int, num_sampled: int, unique: bool, range_max: int
+) -> Array:
     num_sampled, range_max = as_size(num_sampled, "num_sampled"), as_size(range_max, "range_max")
     if 0 in (num_sampled, range_max) or (unique and num_sampled > range_max):
         raise ValueError(
@@ -159,7 +174,7 @@ def _checked(classes: Any, num_true: int, num_sampled: int, unique: bool, range_
     return classes
 
 
-def _as_unigrams(data: Any, range_max: int, num_distinct: int) -> Unigrams:
+def _as_unigrams(data: Unigrams | ArrayLike, range_max: int, num_distinct: int) -> Unigrams:
     unigrams = data if isinstance(data, Unigrams) else Unigrams.from_counts(data)
     if unigrams.num_classes != range_max:
         raise ValueError(
@@ -198,7 +213,7 @@ def _sample_log_uniform(
     return _sample(draw, probabilities, key, classes, size, unique, bound)
 
 
-def _draw_log_uniform(bound: int, dtype: Any, key: Array, count: int) -> Array:
+def _draw_log_uniform(bound: int, dtype: DTypeLike, key: Array, count: int) -> Array:
     """Draws `class + 1` in stages, since one float32 cannot reach each of a million classes."""
     float_key, integer_key = jax.random.split(key)
     coarse, fine = jax.random.uniform(float_key, (2, count), np.float32)
@@ -258,7 +273,7 @@ def _sample(
 
 
 def _draw_distinct(
-    draw: Callable[[Array, int], Array], key: Array, size: int, bound: int, dtype: Any
+    draw: Callable[[Array, int], Array], key: Array, size: int, bound: int, dtype: DTypeLike
 ) -> tuple[Array, Array]:
     """The first `size` distinct classes of a stream of draws, and how many draws that took."""
     count = max(2 * size, _FEWEST_DRAWS_A_ROUND)

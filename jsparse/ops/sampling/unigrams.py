@@ -1,13 +1,14 @@
 """`Unigrams`: counts of classes, as a tree of sums that is quick to draw from and to add to."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_size
 from jsparse._core.indexing import in_range, is_concrete, take_rows
 from jsparse.kernels.group.kernel import group
@@ -34,7 +35,9 @@ class Unigrams:
     num_classes: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def from_counts(cls, counts: Any, distortion: float = 1.0, num_reserved_ids: int = 0) -> Self:
+    def from_counts(
+        cls, counts: ArrayLike, distortion: float = 1.0, num_reserved_ids: int = 0
+    ) -> Self:
         """Gives class `num_reserved_ids + i` the weight `counts[i] ** distortion`.
 
         Reserved ids, and classes with a count of zero, are never drawn.

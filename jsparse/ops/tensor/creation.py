@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import DTypeLike, Shape
 from jsparse._core.capacity import require_countable, true_positions
 from jsparse._core.checks import as_size
 from jsparse._core.indexing import take_rows
@@ -18,7 +18,9 @@ from jsparse.ops.tensor.ordering import reorder, sum_in_place
 from jsparse.ops.tensor.slots import all_coordinates, index_dtype
 
 
-def eye(num_rows: int, num_columns: int | None = None, dtype: Any = np.float32) -> SparseTensor:
+def eye(
+    num_rows: int, num_columns: int | None = None, dtype: DTypeLike = np.float32
+) -> SparseTensor:
     """A matrix with ones on its diagonal. It is square by default.
 
     Examples:
@@ -33,7 +35,7 @@ def eye(num_rows: int, num_columns: int | None = None, dtype: Any = np.float32) 
 
 
 def random(
-    key: Array, shape: Sequence[int], num_entries: int, *, dtype: Any = np.float32
+    key: Array, shape: Sequence[int], num_entries: int, *, dtype: DTypeLike = np.float32
 ) -> SparseTensor:
     """Standard normal values at distinct, uniformly random coordinates, in row-major order.
 
@@ -56,7 +58,7 @@ def random(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _random(key: Array, shape: tuple[int, ...], count: int, dtype: np.dtype) -> SparseTensor:
+def _random(key: Array, shape: Shape, count: int, dtype: np.dtype) -> SparseTensor:
     value_key, *keys = jax.random.split(key, 2 + len(shape))
     draws = 2 * count + 64
     if math.prod(shape) <= 2 * draws:

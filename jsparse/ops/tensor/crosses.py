@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import AnyArray, ArrayLike, Shape
 from jsparse._core.capacity import choose_expanded_capacity, guard_overflow
 from jsparse._core.checks import as_dense, as_size
 from jsparse._core.failures import OnError
@@ -40,12 +41,14 @@ Words = tuple[Array, Array]
 
 
 class _Feature(NamedTuple):
-    shape: tuple[int, ...]
-    values: Any  # [slots] integers or strings.
+    shape: Shape
+    values: AnyArray  # [slots] integers or strings.
     indices: Array | None  # None: dense.
 
 
-def cross(inputs: Sequence[Any], separator: str | bytes | None = None) -> SparseTensor:
+def cross(
+    inputs: Sequence[SparseTensor | ArrayLike], separator: str | bytes | None = None
+) -> SparseTensor:
     """Joins, for each row, every combination of one value from each input. Runs on the host.
 
     As in TensorFlow, sparse inputs come before dense ones, and the last input varies fastest.
@@ -77,7 +80,7 @@ def cross(inputs: Sequence[Any], separator: str | bytes | None = None) -> Sparse
 
 
 def cross_hashed(
-    inputs: Sequence[Any],
+    inputs: Sequence[SparseTensor | ArrayLike],
     num_buckets: int = 0,
     hash_key: int | None = None,
     *,
@@ -118,7 +121,7 @@ def cross_hashed(
     return guard_overflow(result, count, _bounds(features)[1], on_error)
 
 
-def _as_features(inputs: Sequence[Any]) -> list[_Feature]:
+def _as_features(inputs: Sequence[SparseTensor | ArrayLike]) -> list[_Feature]:
     if not isinstance(inputs, list | tuple) or not inputs:
         raise TypeError(f"`inputs` must be a list of one or more inputs, but is {inputs!r}.")
     features = [_as_feature(x, f"inputs[{number}]") for number, x in enumerate(inputs)]
@@ -131,11 +134,11 @@ def _as_features(inputs: Sequence[Any]) -> list[_Feature]:
     return sorted(features, key=lambda feature: feature.indices is None)
 
 
-def _as_feature(x: Any, name: str) -> _Feature:
+def _as_feature(x: SparseTensor | ArrayLike, name: str) -> _Feature:
     if is_sparse(x):
         feature = _Feature(x.shape, x.values, x.indices)
     else:
-        dense: Any = as_strings(x)
+        dense: AnyArray | None = as_strings(x)
         if dense is None:  # Host integers keep all of their 64 bits.
             dense = as_dense(x, name) if isinstance(x, Array) or not is_concrete(x) else np.array(x)
         feature = _Feature(dense.shape, dense.ravel(), None)
@@ -228,11 +231,12 @@ def _enumerate(
     return left_packed(take_rows(rows, items, PADDING), (batch,)), slots[::-1]
 
 
-def _spelled(values: Any) -> np.ndarray:
-    return values if holds_strings(values) else np.asarray(values).astype(str).astype(object)
+def _spelled(values: AnyArray) -> np.ndarray:
+    host = np.asarray(values)
+    return host if holds_strings(host) else host.astype(str).astype(object)
 
 
-def _as_words(values: Any) -> Any:
+def _as_words(values: AnyArray) -> Array | tuple[AnyArray, AnyArray]:
     """Integers on the device as they are, and anything on the host as `Words`."""
     if isinstance(values, Array):
         return values
@@ -250,7 +254,7 @@ def _sign_extended(integers: Array) -> Words:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _hash(inputs: list[Any], slots: list[Array], key: int, buckets: int) -> Array:
+def _hash(inputs: list[Array | Words], slots: list[Array], key: int, buckets: int) -> Array:
     high, low = (jnp.full(len(slots[0]), word, np.uint32) for word in _split(key))
     for values, picked in zip(inputs, slots, strict=True):
         words = values if isinstance(values, tuple) else _sign_extended(values)
@@ -263,7 +267,7 @@ def _hash(inputs: list[Any], slots: list[Array], key: int, buckets: int) -> Arra
     return jnp.where(slots[0] >= 0, ids, 0)
 
 
-def _split(number: int) -> Any:
+def _split(number: int) -> tuple[np.uint32, np.uint32]:
     return np.uint32(number >> 32), np.uint32(number % 2**32)
 
 

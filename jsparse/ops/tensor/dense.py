@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import (
     choose_capacity,
     guard_overflow,
@@ -27,7 +28,9 @@ from jsparse.ops.tensor.resizing import with_capacity
 
 
 def to_dense(
-    sp_input: SparseTensor | IndexedSlices, default_value: Any = None, validate_indices: bool = True
+    sp_input: SparseTensor | IndexedSlices,
+    default_value: ArrayLike | None = None,
+    validate_indices: bool = True,
 ) -> Array:
     """The dense array. Duplicates add, and booleans are or-ed.
 
@@ -44,7 +47,7 @@ def to_dense(
         [2. 0. 4.] [ 2. -1.  4.]
     """
     if is_text(sp_input):
-        return _strings_to_dense(sp_input, default_value)  # type: ignore[arg-type]
+        return cast(Array, _strings_to_dense(sp_input, default_value))
     if default_value is not None:
         default_value = as_scalar(default_value, "default_value")
     if isinstance(sp_input, IndexedSlices):
@@ -71,7 +74,7 @@ def _to_dense(tensor: SparseTensor, default: Array | None) -> Array:
     return jnp.where(scatter(jnp.ones(tensor.capacity, bool)), dense, default.astype(dense.dtype))
 
 
-def _strings_to_dense(tensor: SparseTensor, default: Any) -> Any:
+def _strings_to_dense(tensor: SparseTensor, default: ArrayLike | None) -> np.ndarray:
     strings = np.asarray(tensor.values)
     dense = np.full((1, *tensor.shape), blank_like(strings) if default is None else default, object)
     indices = np.asarray(tensor.indices)
@@ -93,7 +96,7 @@ def _slices_to_dense(slices: IndexedSlices, default: Array | None) -> Array:
 
 
 def from_dense(
-    tensor: Any, *, capacity: int | None = None, on_error: OnError = "raise"
+    tensor: ArrayLike, *, capacity: int | None = None, on_error: OnError = "raise"
 ) -> SparseTensor:
     """The non-zero elements of an array, in row-major order. NaN is not zero; an empty string is.
 

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Scalar, Shape
 from jsparse._core.capacity import compact, fit
 from jsparse._core.checks import (
     as_dense,
@@ -29,9 +30,41 @@ from jsparse.ops.tensor.ordering import sum_duplicates, sum_in_place
 from jsparse.ops.tensor.slots import index_dtype, join_slots, sides_of
 
 
+@overload
 def add(
-    a: Any, b: Any, threshold: Any = 0, *, capacity: int | None = None, on_error: OnError = "raise"
-) -> Any:
+    a: SparseTensor,
+    b: SparseTensor,
+    threshold: Scalar = ...,
+    *,
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> SparseTensor: ...
+@overload
+def add(
+    a: SparseTensor,
+    b: ArrayLike,
+    threshold: Scalar = ...,
+    *,
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> Array: ...
+@overload
+def add(
+    a: ArrayLike,
+    b: SparseTensor,
+    threshold: Scalar = ...,
+    *,
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> Array: ...
+def add(
+    a: SparseTensor | ArrayLike,
+    b: SparseTensor | ArrayLike,
+    threshold: Scalar = 0,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
+) -> SparseTensor | Array:
     """`a + b`, for equal shapes. The sum of two tensors is coalesced; with a dense array, dense.
 
     Args:
@@ -127,7 +160,11 @@ def minimum(
 
 
 def _extreme(
-    pick: Callable[..., Array], a: Any, b: Any, capacity: int | None, on_error: OnError
+    pick: Callable[..., Array],
+    a: SparseTensor,
+    b: SparseTensor,
+    capacity: int | None,
+    on_error: OnError,
 ) -> SparseTensor:
     require_real(require_sparse(a, "sp_a"), "sp_a")
     require_real(require_sparse(b, "sp_b"), "sp_b")
@@ -153,11 +190,11 @@ def _paired(a: SparseTensor, b: SparseTensor) -> tuple[Groups, Array, Array]:
     return groups, left, sum_groups(jnp.where(is_left, zero, joined.values), groups)
 
 
-def _of_groups(groups: Groups, values: Array, shape: tuple[int, ...]) -> SparseTensor:
+def _of_groups(groups: Groups, values: Array, shape: Shape) -> SparseTensor:
     return SparseTensor._unchecked(groups.distinct_keys(), values, shape)
 
 
-def multiply(a: SparseTensor, b: Any) -> SparseTensor:
+def multiply(a: SparseTensor, b: SparseTensor | ArrayLike) -> SparseTensor:
     """`a * b`. With a dense `b` the slots stay; two tensors give the entries that both have."""
     if not is_sparse(b):
         return a.with_values(_scaled(a, _as_broadcast(b, "the dense factor", a), False))
@@ -174,7 +211,7 @@ def _multiply(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
     return compact(_of_groups(groups, left * right, a.shape), in_both)
 
 
-def divide(a: SparseTensor, b: Any) -> SparseTensor:
+def divide(a: SparseTensor, b: SparseTensor | ArrayLike) -> SparseTensor:
     """`a / b`, at the slots of `a`."""
     return a.with_values(_scaled(a, _as_broadcast(b, "the divisor", a), True))
 
@@ -189,7 +226,7 @@ def _scaled(tensor: SparseTensor, dense: Array, divides: bool) -> Array:
     return (values / factors if divides else values * factors).astype(dtype)
 
 
-def dense_cwise_add(sp_t: SparseTensor, dense_t: Any) -> SparseTensor:
+def dense_cwise_add(sp_t: SparseTensor, dense_t: ArrayLike) -> SparseTensor:
     """Adds a dense array only where the tensor has entries. The slots stay.
 
     Args:
@@ -213,7 +250,7 @@ def _shifted(tensor: SparseTensor, dense: Array) -> Array:
     return jnp.where(is_first, sums.astype(dtype), jnp.zeros((), dtype))
 
 
-def _as_broadcast(value: Any, name: str, tensor: SparseTensor) -> Array:
+def _as_broadcast(value: SparseTensor | ArrayLike, name: str, tensor: SparseTensor) -> Array:
     dense = as_dense(value, name)
     pairs = zip(dense.shape[::-1], tensor.shape[::-1], strict=False)
     if dense.ndim > tensor.ndim or any(length not in (1, target) for length, target in pairs):
@@ -236,7 +273,7 @@ def _read_at(tensor: SparseTensor, dense: Array) -> Array:
     return jnp.broadcast_to(dense.at[at].get(mode="promise_in_bounds"), (tensor.capacity,))
 
 
-def map_values(op: Callable[..., Any], *args: Any, **kwargs: Any) -> SparseTensor:
+def map_values(op: Callable[..., ArrayLike], *args: PyTree, **kwargs: PyTree) -> SparseTensor:
     """Calls `op` with each tensor among the arguments replaced by its values.
 
     The result has the slots of the first tensor, and implicit zeros stay zero. Duplicates are
@@ -304,7 +341,7 @@ def _with_stand_ins(values: Array, is_used: Array) -> Array:
     return jnp.where(is_used, values, lax.stop_gradient(stand_in))
 
 
-def astype(tensor: SparseTensor, dtype: Any) -> SparseTensor:
+def astype(tensor: SparseTensor, dtype: DTypeLike) -> SparseTensor:
     """The same slots with values of another dtype.
 
     Duplicates are summed first where that matters: from floats to integers, and to or from

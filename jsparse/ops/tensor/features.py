@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import fit
 from jsparse._core.checks import (
     aligned_values,
@@ -21,7 +21,7 @@ from jsparse._core.checks import (
 )
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import all_in_range, as_indices, is_concrete
-from jsparse._core.strings import is_sparse, moves_strings
+from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.ordering import reorder, sum_duplicates
@@ -62,8 +62,8 @@ def merge(
         >>> jsparse.merge(ids, ids.with_values([0.5, 4.0]), 9)
         SparseTensor(float32[2, 9], capacity=2, {(0, 7): 0.5, (1, 2): 4.0})
     """
-    tensors: Any = sp_ids if isinstance(sp_ids, list | tuple) else [sp_ids]
-    sizes: Any = vocab_size if np.ndim(vocab_size) else [vocab_size]
+    tensors = sp_ids if isinstance(sp_ids, Sequence) else [sp_ids]
+    sizes = vocab_size if isinstance(vocab_size, Sequence) else np.atleast_1d(vocab_size)
     if not tensors or len(tensors) != len(sizes):
         raise ValueError(
             f"`vocab_size` is {vocab_size}, but must have one size for each of the {len(tensors)} "
@@ -96,8 +96,8 @@ def _by_ids(
 
 
 def bincount(
-    values: Any,
-    weights: Any = None,
+    values: SparseTensor | ArrayLike,
+    weights: SparseTensor | ArrayLike | None = None,
     axis: int | None = 0,
     minlength: int | None = None,
     maxlength: int | None = None,
@@ -129,7 +129,7 @@ def bincount(
         raise ValueError(f"`axis` is {axis}, but must be 0 or None (everything) or -1 (each row).")
     if binary_output and weights is not None:
         raise ValueError("`weights` would have no effect with binary_output=True. Pass only one.")
-    if not is_sparse(values):
+    if not isinstance(values, SparseTensor):
         values = as_indices(values, "values")
         if weights is not None:
             weights = as_dense(weights, "weights")

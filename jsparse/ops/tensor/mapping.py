@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jsparse._core.aliases import SameTree
 from jsparse._core.capacity import choose_expanded_capacity, take_slots
 from jsparse._core.checks import require_rank, require_sparse
 from jsparse._core.failures import OnError, guard
@@ -19,12 +19,12 @@ from jsparse.ops.tensor.slots import Matches, match, project
 
 
 def map_fn(
-    fn: Callable[[SparseTensor], Any],
+    fn: Callable[[SparseTensor], SameTree],
     elems: SparseTensor,
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
-) -> Any:
+) -> SameTree:
     """Calls `fn` on each `elems[i]`, and stacks the results, sparse or dense.
 
     `fn` is traced once and runs in a loop, so it follows the rules of `jit`. The time grows with
@@ -46,7 +46,7 @@ def map_fn(
     rows, longest = _find_rows(elems)
     size = choose_expanded_capacity(longest, math.prod(elems.shape[1:]), elems.capacity, capacity)
 
-    def on_row(row: Array) -> Any:
+    def on_row(row: Array) -> SameTree:
         slots = rows.slots(jnp.full(size, row), jnp.arange(size, dtype=np.int32))
         return fn(project(take_slots(elems, slots), range(1, elems.ndim)))
 

@@ -61,7 +61,7 @@ def coalesce(
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 7.0})
     """
     if isinstance(sp_input, IndexedSlices):
-        return _coalesce_slices(sp_input, capacity, on_error)  # type: ignore[return-value]
+        return _coalesce_slices(sp_input, capacity, on_error)
     summed, count = sum_duplicates(require_sparse(sp_input, "sp_input"))
     return fit(summed, count, capacity, on_error)
 

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import Any
+from typing import Literal, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import AxisOrAxes, Shape
 from jsparse._core.capacity import MOST_SLOTS, compact, fit
 from jsparse._core.checks import as_axes, require_rank, require_real, require_sparse
 from jsparse._core.failures import OnError
@@ -27,15 +28,42 @@ from jsparse.ops.tensor.slots import all_coordinates, project
 Axes = tuple[int, ...]
 
 
+@overload
 def reduce_sum(
     sp_input: SparseTensor,
-    axis: Any = None,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    output_is_sparse: Literal[False] = ...,
+) -> Array: ...
+@overload
+def reduce_sum(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    *,
+    output_is_sparse: Literal[True],
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> SparseTensor: ...
+@overload
+def reduce_sum(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    output_is_sparse: bool = ...,
+    *,
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> SparseTensor | Array: ...
+def reduce_sum(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = None,
     keepdims: bool | None = None,
     output_is_sparse: bool = False,
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
-) -> Any:
+) -> SparseTensor | Array:
     """Sums over some axes. Booleans are counted.
 
     Args:
@@ -56,15 +84,42 @@ def reduce_sum(
     return _reduce("sum", sp_input, axis, keepdims, output_is_sparse, capacity, on_error)
 
 
+@overload
 def reduce_max(
     sp_input: SparseTensor,
-    axis: Any = None,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    output_is_sparse: Literal[False] = ...,
+) -> Array: ...
+@overload
+def reduce_max(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    *,
+    output_is_sparse: Literal[True],
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> SparseTensor: ...
+@overload
+def reduce_max(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    output_is_sparse: bool = ...,
+    *,
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> SparseTensor | Array: ...
+def reduce_max(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = None,
     keepdims: bool | None = None,
     output_is_sparse: bool = False,
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
-) -> Any:
+) -> SparseTensor | Array:
     """The largest entry over some axes. For the arguments, see `reduce_sum`.
 
     As in TensorFlow, implicit zeros do not count, and a slice without entries gives zero. Ties
@@ -78,15 +133,42 @@ def reduce_max(
     return _reduce("max", sp_input, axis, keepdims, output_is_sparse, capacity, on_error)
 
 
+@overload
 def reduce_min(
     sp_input: SparseTensor,
-    axis: Any = None,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    output_is_sparse: Literal[False] = ...,
+) -> Array: ...
+@overload
+def reduce_min(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    *,
+    output_is_sparse: Literal[True],
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> SparseTensor: ...
+@overload
+def reduce_min(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = ...,
+    keepdims: bool | None = ...,
+    output_is_sparse: bool = ...,
+    *,
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> SparseTensor | Array: ...
+def reduce_min(
+    sp_input: SparseTensor,
+    axis: AxisOrAxes | None = None,
     keepdims: bool | None = None,
     output_is_sparse: bool = False,
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
-) -> Any:
+) -> SparseTensor | Array:
     """The smallest entry over some axes. See `reduce_max`.
 
     Examples:
@@ -99,7 +181,7 @@ def reduce_min(
 
 def reduce_sum_sparse(
     sp_input: SparseTensor,
-    reduction_axes: Any = None,
+    reduction_axes: AxisOrAxes | None = None,
     keep_dims: bool = False,
     *,
     capacity: int | None = None,
@@ -113,12 +195,12 @@ def reduce_sum_sparse(
         SparseTensor(float32[1, 1], capacity=1, {(0, 0): 5.0})
     """
     axes = _all_if_empty(sp_input, reduction_axes)
-    return _reduce("sum", sp_input, axes, keep_dims, True, capacity, on_error)
+    return cast(SparseTensor, _reduce("sum", sp_input, axes, keep_dims, True, capacity, on_error))
 
 
 def reduce_max_sparse(
     sp_input: SparseTensor,
-    reduction_axes: Any = None,
+    reduction_axes: AxisOrAxes | None = None,
     keep_dims: bool = False,
     *,
     capacity: int | None = None,
@@ -132,10 +214,10 @@ def reduce_max_sparse(
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 4.0})
     """
     axes = _all_if_empty(sp_input, reduction_axes)
-    return _reduce("max", sp_input, axes, keep_dims, True, capacity, on_error)
+    return cast(SparseTensor, _reduce("max", sp_input, axes, keep_dims, True, capacity, on_error))
 
 
-def _all_if_empty(tensor: SparseTensor, axes: Any) -> tuple[int, ...] | None:
+def _all_if_empty(tensor: SparseTensor, axes: AxisOrAxes | None) -> tuple[int, ...] | None:
     rank = require_sparse(tensor, "sp_input").ndim
     return None if axes is None else as_axes(axes, rank, "reduction_axes") or None
 
@@ -143,12 +225,12 @@ def _all_if_empty(tensor: SparseTensor, axes: Any) -> tuple[int, ...] | None:
 def _reduce(
     kind: str,
     tensor: SparseTensor,
-    axis: Any,
+    axis: AxisOrAxes | None,
     keepdims: bool | None,
     is_sparse: bool,
     capacity: int | None,
     on_error: OnError,
-) -> Any:
+) -> SparseTensor | Array:
     rank = require_sparse(tensor, "sp_input").ndim
     if kind != "sum":
         require_real(tensor, "sp_input")
@@ -166,7 +248,7 @@ def _reduce(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _to_array(tensor: SparseTensor, kind: str, kept: Axes, shape: tuple[int, ...]) -> Array:
+def _to_array(tensor: SparseTensor, kind: str, kept: Axes, shape: Shape) -> Array:
     if math.prod(shape) > MOST_SLOTS:
         return to_dense(_to_tensor(tensor, kind, kept, shape)[0])
     return _flat_result(tensor, kind, kept)[0].reshape(shape)
@@ -174,7 +256,7 @@ def _to_array(tensor: SparseTensor, kind: str, kept: Axes, shape: tuple[int, ...
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _to_tensor(
-    tensor: SparseTensor, kind: str, kept: Axes, shape: tuple[int, ...]
+    tensor: SparseTensor, kind: str, kept: Axes, shape: Shape
 ) -> tuple[SparseTensor, Array]:
     if math.prod(shape) <= max(1, tensor.capacity):  # No larger than the input, and needs no sort.
         dense, has_terms = _flat_result(tensor, kind, kept)

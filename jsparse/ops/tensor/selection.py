@@ -1,13 +1,14 @@
 """Ops that drop entries, or add them to empty rows."""
 
 import functools
-from typing import Any
+from typing import overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import AnyArray, ArrayLike, DTypeLike
 from jsparse._core.capacity import (
     choose_capacity,
     compact,
@@ -32,7 +33,7 @@ from jsparse.ops.tensor.slots import as_slots, join_slots, match, project, reloc
 @moves_strings
 def retain(
     sp_input: SparseTensor,
-    to_retain: Any,
+    to_retain: ArrayLike,
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
@@ -80,7 +81,11 @@ def drop_zeros(
 
 
 def mask(
-    a: IndexedSlices, mask_indices: Any, *, capacity: int | None = None, on_error: OnError = "raise"
+    a: IndexedSlices,
+    mask_indices: ArrayLike,
+    *,
+    capacity: int | None = None,
+    on_error: OnError = "raise",
 ) -> IndexedSlices:
     """The slices whose ids are not among `mask_indices`, in their order. See `retain`.
 
@@ -118,14 +123,32 @@ def _keep_slices(slices: IndexedSlices, keep: Array, size: int) -> IndexedSlices
     return IndexedSlices._from_terms(terms, slices.shape)
 
 
+@overload
 def setdiff1d(
-    x: Any,
-    y: Any,
-    index_dtype: Any = np.int32,
+    x: Array,
+    y: ArrayLike,
+    index_dtype: DTypeLike = ...,
+    *,
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> tuple[Array, Array]: ...
+@overload
+def setdiff1d(
+    x: ArrayLike,
+    y: ArrayLike,
+    index_dtype: DTypeLike = ...,
+    *,
+    capacity: int | None = ...,
+    on_error: OnError = ...,
+) -> tuple[AnyArray, Array]: ...
+def setdiff1d(
+    x: ArrayLike,
+    y: ArrayLike,
+    index_dtype: DTypeLike = np.int32,
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
-) -> tuple[Any, Array]:
+) -> tuple[AnyArray, Array]:
     """The elements of the vector `x` that are not in the vector `y`, in order and with repeats.
 
     Args:
@@ -143,10 +166,12 @@ def setdiff1d(
         [5 5 3] [0 2 3]
     """
     if (strings := as_strings(x)) is not None and strings.ndim == np.ndim(y) == 1:
-        vocabulary, codes = number_in_order(np.array([*strings, *y], object))
-        x, y = np.split(codes, [len(strings)])
-        codes, positions = setdiff1d(x, y, index_dtype, capacity=capacity, on_error=on_error)
-        return decode(vocabulary, codes), positions
+        vocabulary, codes = number_in_order(np.concatenate([strings, np.array(y, object)]))
+        own, others = jnp.split(codes, [len(strings)])
+        kept_codes, positions = setdiff1d(
+            own, others, index_dtype, capacity=capacity, on_error=on_error
+        )
+        return decode(vocabulary, kept_codes), positions
     x, y = as_dense(x, "x"), as_dense(y, "y")
     if x.ndim != 1 or y.ndim != 1:
         raise ValueError(f"`x` has shape {x.shape} and `y` {y.shape}, but both must be vectors.")
@@ -163,7 +188,7 @@ def _absent(x: Array, y: Array) -> tuple[SparseTensor, Array]:
 
 def fill_empty_rows(
     sp_input: SparseTensor,
-    default_value: Any,
+    default_value: ArrayLike,
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
@@ -191,7 +216,7 @@ def fill_empty_rows(
             f"`sp_input` has shape {shape}, but must be a matrix that has a column 0 to fill. "
             "Use jsparse.reshape or reset_shape."
         )
-    default: Any
+    default: AnyArray
     if isinstance(default_value, str | bytes):
         default = np.array([default_value], object)
     else:

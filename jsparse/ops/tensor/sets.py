@@ -5,13 +5,13 @@ numbers included. Results are ascending and left-packed.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import fit, take_slots, true_positions
 from jsparse._core.checks import require_rank
 from jsparse._core.failures import OnError
@@ -36,8 +36,8 @@ _DIGIT_BITS = 16
 
 
 def union(
-    a: Any,
-    b: Any,
+    a: SparseTensor | ArrayLike,
+    b: SparseTensor | ArrayLike,
     validate_indices: bool = True,
     *,
     capacity: int | None = None,
@@ -64,8 +64,8 @@ def union(
 
 
 def intersection(
-    a: Any,
-    b: Any,
+    a: SparseTensor | ArrayLike,
+    b: SparseTensor | ArrayLike,
     validate_indices: bool = True,
     *,
     capacity: int | None = None,
@@ -81,8 +81,8 @@ def intersection(
 
 
 def difference(
-    a: Any,
-    b: Any,
+    a: SparseTensor | ArrayLike,
+    b: SparseTensor | ArrayLike,
     aminusb: bool = True,
     validate_indices: bool = True,
     *,
@@ -98,7 +98,7 @@ def difference(
     return _operate("a - b" if aminusb else "b - a", a, b, capacity, on_error)
 
 
-def size(a: Any, validate_indices: bool = True) -> Array:
+def size(a: SparseTensor | ArrayLike, validate_indices: bool = True) -> Array:
     """The number of distinct members in each row, as a dense int32 array.
 
     Examples:
@@ -117,7 +117,7 @@ def _sizes(tensor: SparseTensor) -> Array:
     return to_dense(SparseTensor._unchecked(rows, jnp.ones(len(rows), np.int32), tensor.shape[:-1]))
 
 
-def _as_sets(value: Any, name: str) -> SparseTensor:
+def _as_sets(value: SparseTensor | ArrayLike, name: str) -> SparseTensor:
     tensor = as_slots(value, name)
     require_rank(tensor, name, 2)
     if tensor.dtype.kind not in "iuO":
@@ -125,7 +125,13 @@ def _as_sets(value: Any, name: str) -> SparseTensor:
     return tensor
 
 
-def _operate(kind: str, a: Any, b: Any, capacity: int | None, on_error: OnError) -> SparseTensor:
+def _operate(
+    kind: str,
+    a: SparseTensor | ArrayLike,
+    b: SparseTensor | ArrayLike,
+    capacity: int | None,
+    on_error: OnError,
+) -> SparseTensor:
     left, right = _as_sets(a, "a"), _as_sets(b, "b")
     if left.shape[:-1] != right.shape[:-1]:
         raise ValueError(

@@ -5,13 +5,13 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import AxisOrAxes, Shape
 from jsparse._core.checks import as_axes, as_axis, require_same_shape, require_sparse
 from jsparse._core.indexing import all_in_range, is_concrete
 from jsparse._core.strings import moves_strings
@@ -47,7 +47,7 @@ def concat(
     return _concat(list(sp_inputs), axis)
 
 
-def _as_tensors(tensors: Any) -> Sequence[SparseTensor]:
+def _as_tensors(tensors: Sequence[SparseTensor]) -> Sequence[SparseTensor]:
     if not isinstance(tensors, list | tuple) or not tensors:
         raise TypeError(f"`sp_inputs` must be a list of one or more tensors, but is {tensors!r}.")
     return [require_sparse(x, f"sp_inputs[{number}]") for number, x in enumerate(tensors)]
@@ -97,7 +97,7 @@ def _insert_zeros(indices: Array, axis: int) -> Array:
 
 
 @moves_strings
-def squeeze(sp_input: SparseTensor, axis: Any = None) -> SparseTensor:
+def squeeze(sp_input: SparseTensor, axis: AxisOrAxes | None = None) -> SparseTensor:
     """Removes these axes of length one; by default, all of them.
 
     Examples:
@@ -171,7 +171,7 @@ def reshape(sp_input: SparseTensor, shape: Sequence[int]) -> SparseTensor:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _reshape(tensor: SparseTensor, shape: tuple[int, ...]) -> SparseTensor:
+def _reshape(tensor: SparseTensor, shape: Shape) -> SparseTensor:
     dtype = index_dtype([*tensor.shape, *shape], tensor.indices)
     unsigned = tensor.indices.astype(f"uint{8 * dtype.itemsize}")
     columns = [jnp.zeros(tensor.capacity, unsigned.dtype)] * len(shape)
@@ -183,7 +183,7 @@ def _reshape(tensor: SparseTensor, shape: tuple[int, ...]) -> SparseTensor:
 def _blocks(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of axes that hold equally many elements, and so reshape on their own."""
 
-    def ends(shape: tuple[int, ...]) -> dict[int, int]:
+    def ends(shape: Shape) -> dict[int, int]:
         sizes = itertools.accumulate(shape, operator.mul, initial=1)
         return {size: end for end, size in enumerate(sizes)}
 

@@ -4,7 +4,7 @@ import builtins
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import AnyArray, ArrayLike, Shape
 from jsparse._core.capacity import choose_expanded_capacity, guard_overflow, take_slots
 from jsparse._core.checks import as_axis, as_ids, as_size, require_sparse
 from jsparse._core.failures import OnError
@@ -113,7 +114,7 @@ def _cut(tensor: SparseTensor, cuts: Sequence[builtins.slice]) -> SparseTensor:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _shifted(
-    tensor: SparseTensor, starts: Array, steps: tuple[int, ...], shape: tuple[int, ...]
+    tensor: SparseTensor, starts: Array, steps: tuple[int, ...], shape: Shape
 ) -> SparseTensor:
     offsets = tensor.indices.astype(starts.dtype) - starts
     indices, remainders = jnp.divmod(offsets, np.array([steps], starts.dtype))
@@ -124,7 +125,7 @@ def _shifted(
 @moves_strings
 def gather(
     sp_input: SparseTensor,
-    indices: Any,
+    indices: ArrayLike,
     axis: int = 0,
     *,
     capacity: int | None = None,
@@ -151,7 +152,7 @@ def gather(
 
 def _gather(
     tensor: SparseTensor,
-    ids_by_axis: dict[int, Any],
+    ids_by_axis: Mapping[int, ArrayLike],
     position: int,
     capacity: int | None = None,
     on_error: OnError = "raise",
@@ -173,7 +174,7 @@ def _gather(
     return guard_overflow(result, count, bound, on_error)
 
 
-def _most_repeats(ids: list[Any], shape: tuple[int, ...]) -> int:
+def _most_repeats(ids: list[ArrayLike], shape: Shape) -> int:
     """How often an entry can be picked."""
     if not is_concrete(ids):
         return math.prod(shape)
@@ -209,7 +210,7 @@ def _copy_matches(
     tensor: SparseTensor,
     matches: Matches,
     axes: tuple[int, ...],
-    shape: tuple[int, ...],
+    shape: Shape,
     position: int,
     size: int,
 ) -> SparseTensor:
@@ -222,7 +223,7 @@ def _copy_matches(
     return SparseTensor._unchecked(indices, rest.values, shape)
 
 
-def get_item(tensor: SparseTensor, key: Any) -> Any:
+def get_item(tensor: SparseTensor, key: object) -> SparseTensor | Array:
     """`tensor[key]`, as in NumPy, except that a negative id in an array is padding.
 
     The result is a `SparseTensor`, or a dense scalar if no axis is left.
@@ -246,7 +247,7 @@ def _subscript(tensor: SparseTensor, key: tuple[Any, ...]) -> SparseTensor:
     return _gather(tensor, ids, min(ids) if are_adjacent else 0) if ids else trim(tensor)
 
 
-def _one_item_an_axis(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]:
+def _one_item_an_axis(key: tuple[Any, ...], shape: Shape) -> list[Any]:
     """Spells out `...` and masks, and wraps Python's negative integers."""
     key = tuple(np.array(x) if isinstance(x, list) and x and is_concrete(x) else x for x in key)
     used = sum(x.ndim if _is_mask(x) else x is not None and x is not ... for x in key)
@@ -271,11 +272,11 @@ def _one_item_an_axis(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[Any]
     return items
 
 
-def _is_mask(item: Any) -> bool:
+def _is_mask(item: object) -> bool:
     return getattr(item, "dtype", None) == np.dtype(bool)
 
 
-def _positions_in(mask: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+def _positions_in(mask: AnyArray, shape: Shape) -> tuple[np.ndarray, ...]:
     if not is_concrete(mask):
         raise ValueError("The mask is traced, so the result's shape is unknown. Pass integer ids.")
     if not np.ndim(mask) or mask.shape != shape[: mask.ndim]:

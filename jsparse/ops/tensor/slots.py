@@ -1,13 +1,14 @@
 """Routines on slots that the families of ops share: moving, joining and matching them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.checks import as_dense
 from jsparse._core.indexing import PADDING, take_rows
 from jsparse._core.strings import as_strings
@@ -38,7 +39,7 @@ def stack_columns(columns: Sequence[Array], like: Array) -> Array:
 
 
 def relocate(
-    tensor: SparseTensor, indices: Array, shape: tuple[int, ...], keep: Any = True
+    tensor: SparseTensor, indices: Array, shape: Shape, keep: Array | bool = True
 ) -> SparseTensor:
     """The entries that `keep` allows, at new coordinates. All other slots become padding."""
     keep = tensor.entry_mask() & keep
@@ -46,7 +47,7 @@ def relocate(
     return SparseTensor._unchecked(jnp.where(keep[:, None], indices, PADDING), values, shape)
 
 
-def project(tensor: SparseTensor, axes: Sequence[int], keep: Any = True) -> SparseTensor:
+def project(tensor: SparseTensor, axes: Sequence[int], keep: Array | bool = True) -> SparseTensor:
     """Keeps only the coordinates on these axes, so entries may come to share theirs."""
     indices = stack_columns([tensor.indices[:, axis] for axis in axes], tensor.indices)
     return relocate(tensor, indices, tuple(tensor.shape[axis] for axis in axes), keep)
@@ -69,12 +70,12 @@ def sides_of(groups: Groups, split: int) -> tuple[Array, Array]:
     return (firsts >= 0) & (firsts < split), groups.last_slots() >= split
 
 
-def all_coordinates(shape: tuple[int, ...]) -> Array:
+def all_coordinates(shape: Shape) -> Array:
     """`[size, rank]`: every position of an array, in row-major order."""
     return jnp.indices(shape, np.int32).reshape(len(shape), int(np.prod(shape))).T
 
 
-def as_slots(value: Any, name: str) -> SparseTensor:
+def as_slots(value: SparseTensor | ArrayLike, name: str) -> SparseTensor:
     """A tensor as it is, or a dense array with a slot for every element, zeros included."""
     if isinstance(value, SparseTensor):
         return value
@@ -97,7 +98,7 @@ class Matches(NamedTuple):
         return take_rows(self.order, positions, PADDING)
 
 
-def match(keys: Array, queries: Array, bounds: tuple[int, ...]) -> Matches:
+def match(keys: Array, queries: Array, bounds: Shape) -> Matches:
     """Finds each row of `queries` among the rows of `keys`. Padding matches nothing."""
     groups = group(join_indices([keys, queries]), bounds)
     numbers = groups.numbers_by_slot()
@@ -128,7 +129,7 @@ def expand_counts(counts: Array, size: int) -> tuple[Array, Array]:
     return jnp.where(items < len(counts), items, PADDING), ranks
 
 
-def left_packed(rows: Array, bounds: tuple[int, ...]) -> Array:
+def left_packed(rows: Array, bounds: Shape) -> Array:
     """Appends to sorted `[slots, rank]` rows a column that numbers each row's slots from zero."""
     groups = group(rows, bounds)
     ranks = jnp.arange(len(rows), dtype=np.int32) - take_rows(groups.starts, groups.numbers)
