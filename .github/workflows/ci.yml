@@ -21,6 +21,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+        env: # Flax can lag behind the newest JAX.
+          ALSO_SKIPPED: ${{ matrix.python == '3.13' && 'flax' || '' }}
       - run: scripts/check_installs.sh python
 
   compilers:
