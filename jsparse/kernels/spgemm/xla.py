@@ -1,4 +1,4 @@
-"""The product of two sparse matrices in XLA, which defines the kernels of `spgemm.py`.
+"""The product of two sparse matrices in XLA, which defines the kernels of `kernel.py`.
 
 The number of scalar products depends on the data, so a loop spells them out a chunk at a time.
 """
