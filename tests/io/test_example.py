@@ -5,7 +5,6 @@ import pytest
 from jsparse import io
 from jsparse.io import FixedLenFeature, SparseFeature, VarLenFeature
 from jsparse.io.example_columns import _decode_each, _decode_gathered
-from jsparse.kernels.shared.backends import host_library
 
 pytestmark = pytest.mark.usefixtures("implementation")
 
@@ -95,9 +94,8 @@ def test_values_that_a_record_cannot_hold_are_refused(value):
         io.serialize_example({"x": value})
 
 
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
 def test_the_native_loop_agrees_with_protobuf_on_damaged_records(damage):
-    if host_library() is None:
-        pytest.skip("compares the native loop with the other route")
     kinds = {"ids": "int64", "x": "float32", "words": "bytes"}
     good = io.serialize_example({"ids": [1, -2, 300], "x": [0.5, 2.0], "words": ["a" * 130, ""]})
     taken = 0
