@@ -39,10 +39,17 @@ class Slot:
     dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
-        if self.dtype is not None and (self.decays or not jnp.issubdtype(self.dtype, jnp.integer)):
+        if self.dtype is None:
+            return
+        if not jnp.issubdtype(self.dtype, jnp.integer):
             raise ValueError(
-                f"`dtype` is {np.dtype(self.dtype)} and `decays` is {self.decays}, but a dtype "
-                "must be one of integers, which cannot decay. Leave it out for real numbers."
+                f"`dtype` is {np.dtype(self.dtype)}, but must be one of integers. Leave it out for "
+                "real numbers."
+            )
+        if self.decays or np.asarray(self.initial) % 1:
+            raise ValueError(
+                f"`initial` is {self.initial} and `decays` is {self.decays}, but state of integers "
+                "starts at a whole number and cannot decay. Leave `dtype` out for real numbers."
             )
 
     @property

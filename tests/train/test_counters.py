@@ -72,7 +72,7 @@ def test_floats_are_not_cut_to_integers_in_silence():
         optimizer.apply(jnp.ones(2), optimizer.init(jnp.ones(2)), jnp.ones(2))
 
 
-@pytest.mark.parametrize("options", [{"dtype": np.float32}, {"dtype": np.int32, "decays": True}])
-def test_only_integers_that_do_not_decay_can_be_declared(options):
-    with pytest.raises(ValueError, match="must be one of integers"):
-        train.Slot(**options)
+@pytest.mark.parametrize("options", [{"dtype": np.float32}, {"decays": True}, {"initial": 0.5}])
+def test_what_integers_cannot_hold_is_refused(options):
+    with pytest.raises(ValueError, match="out for real numbers"):
+        train.Slot(**{"dtype": np.int32} | options)
