@@ -107,7 +107,7 @@ def product_in_pytorch(matrix: Matrix, values: Any, x: Any, cotangent: Any) -> A
 @functools.lru_cache(maxsize=1)
 def make_matrix(power_law: bool, shrink: int) -> tuple[Matrix, jsparse.SparseTensor]:
     matrix = random_matrix(SIZE // shrink, ENTRIES // shrink, power_law)
-    indices = jnp.from_dlpack(torch.stack([matrix.rows, matrix.cols], 1), copy=True)
+    indices = jnp.asarray(torch.stack([matrix.rows, matrix.cols], 1).cpu().numpy())
     tensor = jsparse.SparseTensor(indices, jnp.ones(len(indices)), (matrix.size, matrix.size))
     return matrix, jsparse.prepare(tensor)
 
@@ -118,7 +118,7 @@ def product_work(name: str, matrices: Any, width: int, dtype: np.dtype, gradient
     x, cotangent = (normal(seed, matrix.size, width, dtype) for seed in (1, 2))
     operands = (values, x, cotangent if gradients else None)
     hints: Any = {"shape": prepared.shape, "indices_sorted": True, "unique_indices": True}
-    compressed = [jnp.from_dlpack(ids, copy=True) for ids in (matrix.cols, matrix.offsets)]
+    compressed = [jnp.asarray(ids.cpu().numpy()) for ids in (matrix.cols, matrix.offsets)]
 
     def ours(implementation: Any, a: Any, values: Any, x: Any) -> Any:
         return jsparse.sparse_dense_matmul(a.with_values(values), x, implementation=implementation)

@@ -119,7 +119,7 @@ inline ffi::Error Compress(cudaStream_t stream, Buffer rows, Buffer cols, Output
                                      Data<int32_t>(*offsets),
                                      Data<Index>(*sources),
                                      Data<int32_t>(*slots)};
-    return sorter.Launch(stream, kernel, num_rows + 1);
+    return sorter.Launch(stream, kernel);
   });
 }
 

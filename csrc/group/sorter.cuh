@@ -15,23 +15,22 @@ struct alignas(8) SortItem {
 
 class Sorter {
  public:
-  // `sort_scratch` in `kernels/group` sizes the scratch.
+  // `sort_scratch` in `kernels/group` sizes the scratch, and so sets the number of blocks.
   Sorter(int64_t slots, Buffer scratch)
       : items_(Data<SortItem>(scratch)),
         spare_(items_ + slots),
-        slots_(slots),
+        most_blocks_((static_cast<int64_t>(scratch.size_bytes()) - 2 * slots * kItemBytes) /
+                     kBytesPerBlock),
         block_sums_(reinterpret_cast<int64_t*>(spare_ + slots)),
-        digit_counts_(reinterpret_cast<int32_t*>(block_sums_ + kMostSortBlocks)),
-        spare_bytes_(scratch.size_bytes() - 2 * slots * sizeof(SortItem)) {}
+        digit_counts_(reinterpret_cast<int32_t*>(block_sums_ + most_blocks_)) {}
 
-  // Starts a kernel that uses this sorter. It may have `other_work` for more threads than slots.
+  // Starts a kernel that uses this sorter.
   template <typename Kernel>
-  ffi::Error Launch(cudaStream_t stream, const Kernel& kernel, int64_t other_work = 0) const {
-    if (spare_bytes_ < kMostSortBlocks * kBytesPerBlock) {
+  ffi::Error Launch(cudaStream_t stream, const Kernel& kernel) const {
+    if (most_blocks_ < 1) {
       return ffi::Error::InvalidArgument("jsparse: too little scratch memory for the sort");
     }
-    const int64_t threads = Min(Max(slots_, other_work), kMostSortBlocks * kChunkThreads);
-    return LaunchTogether(stream, kernel, {threads, 1, sizeof(Shared)});
+    return LaunchTogether(stream, kernel, {most_blocks_ * kChunkThreads, 1, sizeof(Shared)});
   }
 
   JSPARSE_INLINE SortItem* items() const { return items_; }
@@ -62,7 +61,7 @@ class Sorter {
  private:
   static constexpr int kDigitBits = 8, kDigits = 1 << kDigitBits;
   static constexpr int kItemsPerThread = 4, kTileItems = kItemsPerThread * kChunkThreads;
-  static constexpr int64_t kMostSortBlocks = 256;
+  static constexpr int64_t kItemBytes = sizeof(SortItem);
   static constexpr int64_t kBytesPerBlock = sizeof(int64_t) + kDigits * sizeof(int32_t);
 
   struct Shared {
@@ -235,10 +234,9 @@ class Sorter {
 
   SortItem* items_;
   SortItem* spare_;
-  int64_t slots_;
+  int64_t most_blocks_;
   int64_t* block_sums_;
   int32_t* digit_counts_;  // [blocks, kDigits]
-  int64_t spare_bytes_;
 };
 
 }  // namespace jsparse::cuda

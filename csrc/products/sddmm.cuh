@@ -58,6 +58,10 @@ struct DotRows {
   }
 };
 
+// It holds two rows for each load, which would spill with fewer registers.
+template <typename A, typename B, typename Index, int kLength>
+constexpr int kResidentThreads<DotRows<A, B, Index, kLength>> = 768;
+
 template <typename A, typename B, typename Index>
 ffi::Error LaunchDotRows(cudaStream_t stream, const RowDots<A, B, Index>& dots) {
   return DispatchLength<B>(dots.width, AddressBits(dots.a, dots.b), [&](auto length) {

@@ -24,7 +24,8 @@ constexpr unsigned kWholeWarp = 0xffffffff;
 constexpr int64_t kMostBlocks = 8192;
 // How many threads must fit on a multiprocessor. Left to aim for more, nvcc saves registers by
 // waiting for one load before it starts the next.
-constexpr int kResidentThreads = 768;
+template <typename Kernel>
+constexpr int kResidentThreads = 1024;
 // Independent loads that a lane starts before it uses the first.
 constexpr int kLoadsInFlight = 4;
 // What every card gives a block without being asked.
@@ -38,10 +39,8 @@ inline ffi::Error Checked(cudaError_t status) {
                               ". implementation='xla' does without the CUDA kernels.");
 }
 
-constexpr int ResidentBlocks(int threads) { return std::max(kResidentThreads / threads, 1); }
-
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, ResidentBlocks(Kernel::kThreads))
+__global__ void __launch_bounds__(Kernel::kThreads, kResidentThreads<Kernel> / Kernel::kThreads)
     Run(const __grid_constant__ Kernel kernel) {
   kernel.Run();
 }

@@ -1,4 +1,4 @@
-"""The public ops, a folder for each family. Each checks its arguments, then composes the kernels."""
+"""The public ops, a folder a family. Each checks its arguments, then composes the kernels."""
 
 from jsparse.ops import operators as _operators  # noqa: F401
 from jsparse.ops.embedding.lookups import (

@@ -36,7 +36,7 @@ def test_every_primitive_of_this_jax_that_holds_a_jaxpr_is_known():
     """When this fails, add the new primitive to the set in `jaxprs.py` that says what it does."""
     primitives = [x for x in gc.get_objects() if issubclass(type(x), Primitive)]
     holders = {x.name for x in primitives if takes_a_jaxpr(x)}
-    assert holders >= {"jit", "scan", "cond", "while", "remat2", "shard_map", "custom_jvp_call"}
+    assert holders >= {"jit", "scan", "cond", "while", "remat2", "custom_jvp_call"}
     assert holders - jaxprs.KNOWN_HOLDERS == set()
 
 

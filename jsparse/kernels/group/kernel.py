@@ -1,5 +1,6 @@
 """Sort and group: orders coordinates and finds the runs of equal ones."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jsparse._core.indexing import PADDING, all_in_range, read_rows, take_rows, 
 from jsparse.kernels.shared.backends import call_native
 from jsparse.kernels.shared.kernel import Kernel
 
+_SLOTS_PER_BLOCK, _MOST_BLOCKS = 1024, 256
 MOST_NATIVE_COLUMNS = 16  # The same limit stands in `sort_key.h`.
 
 
@@ -69,10 +71,11 @@ def is_coalesced(keys: Array, bounds: Shape) -> Array:
     return (~all_in_range(later, bounds) | (all_in_range(earlier, bounds) & ascends)).all()
 
 
-def sort_scratch(platform: str, slots: int) -> jax.ShapeDtypeStruct:
+def sort_scratch(platform: str, slots: int, other_work: int = 0) -> jax.ShapeDtypeStruct:
     """Room for the native sorts: two 64-bit items a slot."""
-    if platform == "cuda":  # `sorter.cuh` also keeps 1,032 bytes of counts for up to 256 blocks.
-        slots += 256 * 1032 // 16
+    if platform == "cuda":  # `sorter.cuh` starts a block for each 1,032 further bytes.
+        blocks = min(math.ceil(max(slots, other_work) / _SLOTS_PER_BLOCK), _MOST_BLOCKS)
+        slots += math.ceil(blocks * 1032 / 16)
     return jax.ShapeDtypeStruct((2, slots, 2), np.uint32)
 
 
