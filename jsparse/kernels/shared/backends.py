@@ -18,8 +18,6 @@ from jsparse.kernels.shared.plugins import describe_mismatches
 # The platforms that have native kernels, with XLA's names for them.
 NATIVE_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 NATIVE_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
-# Kernels join this set once they have passed the tests on their hardware.
-_ON_BY_DEFAULT = {"cpu"}
 
 
 @functools.cache
@@ -59,8 +57,6 @@ def _why_not_native(platform: str, implementation: str | None) -> str | None:
         return "it was asked for"
     if implementation == "pallas":
         return "it was asked for, with the row update in Pallas"
-    if implementation is None and platform in NATIVE_PLATFORMS.keys() - _ON_BY_DEFAULT:
-        return f"the {platform} kernels are untested on hardware, so need implementation='native'"
     library = _load(platform)
     return library if isinstance(library, str) else None
 
@@ -71,7 +67,7 @@ def uses_native(platform: str, implementation: str | None) -> bool:
     reason = _why_not_native(platform, implementation)
     if reason and implementation == "native":
         raise RuntimeError(f"implementation='native' cannot run here: {reason}.")
-    if reason and implementation is None and platform in _ON_BY_DEFAULT:
+    if reason and implementation is None and platform in NATIVE_PLATFORMS:
         warnings.warn(f"jsparse is on its slower XLA path: {reason}.", RuntimeWarning, stacklevel=1)
     return reason is None
 
