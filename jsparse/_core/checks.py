@@ -128,10 +128,8 @@ def aligned_values(
 ) -> Array:
     """A value for each slot of `tensor`, from an array or from a tensor with the same slots."""
     if isinstance(values, SparseTensor):
-        array, is_aligned = (
-            values.values,
-            values.capacity == tensor.capacity and _have_same_slots(tensor, values),
-        )
+        array = values.values
+        is_aligned = values.capacity == tensor.capacity and _have_same_slots(tensor, values)
     else:
         array, is_aligned = as_dense(values, name), True
     if array.shape != (tensor.capacity,) or not is_aligned:

@@ -14,7 +14,7 @@ from jsparse._core.dependencies import after
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.jaxprs import AnyJaxpr, describe, without_dead_code
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
-from jsparse._core.tensor import SparseTensor
+from jsparse._core.strings import is_sparse
 from jsparse.autodiff.analysis import Analyses, Analysis
 from jsparse.autodiff.rewrite import evaluate_with_parts
 
@@ -63,14 +63,14 @@ def value_and_grad(
         positions = _positions(numbers, len(args))
         chosen = tuple(args[i] for i in positions)
         params = chosen[0] if is_single else chosen
-        paths_and_leaves, tree = jax.tree.flatten_with_path(params, _is_tensor)
+        paths_and_leaves, tree = jax.tree.flatten_with_path(params, is_sparse)
         names = [jax.tree_util.keystr(path) or "the argument" for path, _ in paths_and_leaves]
         leaves = [leaf for _, leaf in paths_and_leaves]
 
-        def with_arrays(arrays: Sequence[Array | IndexedSlices]) -> PyTree:
+        def with_arrays(arrays: Sequence[PyTree]) -> PyTree:
             pairs = zip(leaves, arrays, strict=True)
             return jax.tree.unflatten(
-                tree, [x.with_values(new) if _is_tensor(x) else new for x, new in pairs]
+                tree, [x.with_values(new) if is_sparse(x) else new for x, new in pairs]
             )
 
         def of_arrays(*arrays: Array) -> PyTree:
@@ -79,7 +79,7 @@ def value_and_grad(
             result = fun(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
             return result if has_aux else (result, None)
 
-        arrays = [x.values if _is_tensor(x) else x for x in leaves]
+        arrays = [x.values if is_sparse(x) else x for x in leaves]
         for name, array in zip(names, arrays, strict=True):
             _check_input(array, name, holomorphic, allow_int)
         value, pullback, aux = jax.vjp(of_arrays, *arrays, has_aux=True)
@@ -89,9 +89,9 @@ def value_and_grad(
         analyses = Analyses()
         analysis = analyses.of(backward)
         forms = zip(analysis.out_forms, leaves, strict=True)
-        sparse = [i for i, (form, x) in enumerate(forms) if form == () and not _is_tensor(x)]
+        sparse = [i for i, (form, x) in enumerate(forms) if form == () and not is_sparse(x)]
         for i, is_required in enumerate(_flags(require_sparse, params)):
-            if is_required and i not in sparse and not _is_tensor(leaves[i]):
+            if is_required and i not in sparse and not is_sparse(leaves[i]):
                 raise ValueError(_explain_density(analysis, i, names[i]))
         # Outside `jit`, this is what keeps the dense gradients from being computed.
         gradients = without_dead_code(
@@ -130,10 +130,6 @@ def grad(
         return (gradient, value[1]) if has_aux else gradient
 
     return wrapped
-
-
-def _is_tensor(x: object) -> bool:
-    return isinstance(x, SparseTensor)
 
 
 def _positions(numbers: list[int], count: int) -> list[int]:
@@ -178,11 +174,11 @@ def _flags(require_sparse: PyTree, params: PyTree) -> list[bool]:
     is_function = callable(require_sparse) and jax.tree_util.all_leaves([require_sparse])
     prefix = require_sparse(params) if is_function else require_sparse
     tree: TreeDef
-    flags, tree = jax.tree.flatten(prefix, _is_tensor)
+    flags, tree = jax.tree.flatten(prefix, is_sparse)
     return [
         bool(flag)
         for flag, subtree in zip(flags, tree.flatten_up_to(params), strict=True)
-        for _ in jax.tree.leaves(subtree, _is_tensor)
+        for _ in jax.tree.leaves(subtree, is_sparse)
     ]
 
 

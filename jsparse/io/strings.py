@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
-from typing import TypeAlias, overload
+from typing import TypeAlias, cast, overload
 
 import jax
 import numpy as np
@@ -123,8 +123,7 @@ def map_items(
 ) -> SparseTensor | np.ndarray:
     """Applies a function of flat items to an array, or to the values of a tensor."""
     if isinstance(input, SparseTensor):
-        items, _ = flatten_items(input.values)
-        ids = to_ids(items).reshape(input.values.shape)
+        ids = cast(np.ndarray, map_items(to_ids, input.values))
         return SparseTensor._unchecked(input.indices, ids, input.shape)
     items, shape = flatten_items(input)
     return to_ids(items).reshape(shape)

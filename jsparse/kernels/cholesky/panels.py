@@ -19,8 +19,8 @@ class Panels(NamedTuple):
     `offsets` have one more element than there are panels.
     """
 
-    starts: AnyArray  # panel p has the columns from starts[p] up to starts[p + 1].
-    offsets: AnyArray  # and the rows from rows[offsets[p]] up to rows[offsets[p + 1]].
+    starts: AnyArray  # Panel p has the columns from starts[p] up to starts[p + 1].
+    offsets: AnyArray  # It has the rows from rows[offsets[p]] up to rows[offsets[p + 1]].
     rows: AnyArray  # Ascending within a panel.
 
 

@@ -1,6 +1,5 @@
 """The row update in C++ and CUDA, which interpret the rule's program."""
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -11,6 +10,7 @@ from jsparse.kernels.row_update.program import translate
 from jsparse.kernels.row_update.rule import Operands, Role, Traced
 from jsparse.kernels.row_update.xla import update_in_chunks
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
+from jsparse.kernels.shared.callbacks import same_type
 
 # The numbers of `Storage` in `rule.h`.
 _STORAGES = {
@@ -38,7 +38,7 @@ def update_natively(platform: str, operands: Operands, *, rule: Traced) -> list[
     _, *updated = call_native(
         platform,
         "row_update",
-        [partials, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)],
+        [partials, *map(same_type, arrays)],
         *buffers,
         *arrays,
         aliases={len(buffers) + i: 1 + i for i in range(len(arrays))},

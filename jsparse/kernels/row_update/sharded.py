@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import jax
 from jax import Array, P, lax
 
 from jsparse._core.jaxprs import Jaxpr, evaluate_unsharded, trace, type_of
@@ -11,13 +10,14 @@ from jsparse._core.mesh import MeshAxes, axes_of, on_each_device, own_rows, spec
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.row_update.program import Op, translate
 from jsparse.kernels.row_update.rule import Operands, RowFunction, Traced
+from jsparse.kernels.shared.callbacks import same_type
 
 
 def sharded_update(
     run: Callable[..., list[Array]], operands: Operands, *, rule: Traced
 ) -> list[Array]:
     rows, *width = axes_of(operands.arrays[0])
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(type_of, rule.jaxpr.invars)]
+    types = [same_type(type_of(x)) for x in rule.jaxpr.invars]
 
     def local(own: Operands) -> list[Array]:
         function = functools.partial(evaluate_unsharded, rule.jaxpr, own.constants)

@@ -96,8 +96,7 @@ def is_table(x: object) -> bool:
 
 
 def as_table(value: TableLike, name: str, min_rank: int = 1) -> Table:
-    if not isinstance(value, Array) and isinstance(
-        value, Table
-    ):  # The first test is the quick one.
+    # Checking a protocol is slow beside an eager lookup, so arrays skip it.
+    if not isinstance(value, Array) and isinstance(value, Table):
         return value
     return ArrayTable(as_dense(value, name, min_rank))
