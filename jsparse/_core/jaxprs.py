@@ -41,7 +41,7 @@ _OPAQUE = {
     *("reduce", "reduce_window", "run_state", "while", "jsparse_row_update"),
     *("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub"),
     *("core_map", "custom_fusion", "emit_pipeline", "jaxpr_call", "mpmd_map", "pallas_call"),
-    *("pipeline_body", "run_scoped"),
+    *("pipeline_body", "program_order", "run_scoped"),
 }
 KNOWN_HOLDERS = _CALLS | _CALLS_WITH_DERIVATIVES | _CONTROL_FLOW | _OPAQUE
 

@@ -21,22 +21,22 @@ from helpers import assert_close
 
 
 def takes_a_jaxpr(primitive):
-    """Judged by the names of the parameters of JAX's rules for it, or for a call by its class."""
+    """Judged by the names of the parameters of JAX's rules for it, or by how it is bound."""
+    if type(primitive).get_bind_params is not Primitive.get_bind_params:
+        return True  # That method turns a jaxpr back into a function.
     tables = (ad.primitive_jvps, ad.primitive_transposes, batching.fancy_primitive_batchers)
     rules = [primitive.impl, primitive.abstract_eval, *(x.get(primitive) for x in tables)]
     rules += [x.cell_contents for rule in rules for x in getattr(rule, "__closure__", None) or ()]
     own = [x for x in rules if inspect.isfunction(x) and x.__module__.startswith("jax._src")]
     names = [name for rule in own for name in inspect.signature(rule).parameters]
-    return "Call" in type(primitive).__name__ or any(
-        re.fullmatch(r"\w*jaxprs?|branches|call", name) for name in names
-    )
+    return any(re.fullmatch(r"\w*jaxprs?|branches|call", name) for name in names)
 
 
 def test_every_primitive_of_this_jax_that_holds_a_jaxpr_is_known():
     """When this fails, add the new primitive to the set in `jaxprs.py` that says what it does."""
     primitives = [x for x in gc.get_objects() if issubclass(type(x), Primitive)]
     holders = {x.name for x in primitives if takes_a_jaxpr(x)}
-    assert holders >= {"jit", "scan", "cond", "while", "remat2", "custom_jvp_call"}
+    assert holders >= {"jit", "scan", "cond", "while", "remat2", "shard_map", "custom_jvp_call"}
     assert holders - jaxprs.KNOWN_HOLDERS == set()
 
 

@@ -72,7 +72,14 @@ def test_floats_are_not_cut_to_integers_in_silence():
         optimizer.apply(jnp.ones(2), optimizer.init(jnp.ones(2)), jnp.ones(2))
 
 
-@pytest.mark.parametrize("options", [{"dtype": np.float32}, {"decays": True}, {"initial": 0.5}])
-def test_what_integers_cannot_hold_is_refused(options):
-    with pytest.raises(ValueError, match="out for real numbers"):
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": np.float32}, "float32, but must be one of integers"),
+        ({"decays": True}, "`decays` is True, but .* cannot decay"),
+        ({"initial": 0.5}, "`initial` is 0.5 .* starts at a whole number"),
+    ],
+)
+def test_what_integers_cannot_hold_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
         train.Slot(**{"dtype": np.int32} | options)
