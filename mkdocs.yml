@@ -21,6 +21,7 @@ nav:
   - capacity.md
   - gradients.md
   - optimisers.md
+  - flax.md
   - tables.md
   - sampling.md
   - sharding.md
