@@ -183,6 +183,22 @@ def only_adds_to(position: int, function: Callable[..., PyTree], *types: Shaped)
     )
 
 
+def only_moves(function: Callable[[list[Array]], list[Array]], arrays: list[Array]) -> bool:
+    """Whether a function's results are its arguments, passed through calls and loops."""
+
+    def computes(jaxpr: Jaxpr) -> bool:
+        return any(
+            any(computes(opened(x)[0]) for x in sub_jaxprs(equation))
+            if equation.primitive.name in _CALLS | _CONTROL_FLOW
+            else equation.primitive.name not in ("transpose", "pvary")
+            for equation in jaxpr.eqns
+        )
+
+    jaxpr, _ = trace(lambda *xs: function(list(xs)), *arrays)
+    jaxpr, _, is_used = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))
+    return all(is_used) and not computes(jaxpr)
+
+
 def count_scan_operands(equation: Equation) -> tuple[int, int]:
     """The numbers of constants and carries, from ranks, since the parameters differ by version."""
     body, _ = opened(*sub_jaxprs(equation))

@@ -16,6 +16,7 @@ from jsparse._core.jaxprs import AnyJaxpr, describe, without_dead_code
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
 from jsparse._core.strings import is_sparse
 from jsparse.autodiff.analysis import Analyses, Analysis
+from jsparse.autodiff.module_state import call_without_losing_state, without_parameters
 from jsparse.autodiff.rewrite import evaluate_with_parts
 
 
@@ -60,7 +61,7 @@ def value_and_grad(
 
     @functools.wraps(fun)
     def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        positions = _positions(numbers, len(args))
+        positions = argument_positions(numbers, len(args))
         chosen = tuple(args[i] for i in positions)
         params = chosen[0] if is_single else chosen
         paths_and_leaves, tree = jax.tree.flatten_with_path(params, is_sparse)
@@ -74,7 +75,10 @@ def value_and_grad(
             )
 
         def of_arrays(*arrays: Array) -> PyTree:
-            new = (with_arrays(arrays),) if is_single else with_arrays(arrays)
+            return call_without_losing_state(of_params, with_arrays(arrays))
+
+        def of_params(params: PyTree) -> PyTree:
+            new = (params,) if is_single else params
             replaced = dict(zip(positions, new, strict=True))
             result = fun(*(replaced.get(i, x) for i, x in enumerate(args)), **kwargs)
             return result if has_aux else (result, None)
@@ -95,7 +99,9 @@ def value_and_grad(
                 raise ValueError(_explain_density(analysis, i, names[i]))
         # Outside `jit`, this is what keeps the dense gradients from being computed.
         gradients = without_dead_code(
-            lambda: _sparse_backward(backward, sparse, analyses, (value, aux))
+            lambda: _sparse_backward(
+                backward, sparse, analyses, (value, without_parameters(aux, arrays))
+            )
         )
         return (value, aux) if has_aux else value, with_arrays(gradients)
 
@@ -132,7 +138,7 @@ def grad(
     return wrapped
 
 
-def _positions(numbers: list[int], count: int) -> list[int]:
+def argument_positions(numbers: list[int], count: int) -> list[int]:
     if not all(-count <= x < count for x in numbers):
         raise TypeError(
             f"`argnums` is {numbers}, but the call has only {count} positional arguments. "
@@ -151,7 +157,7 @@ def _check_input(array: Array, name: str, holomorphic: bool, allow_int: bool) ->
     if not allow_int and not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(
             f"Only floats can be differentiated, but {name} has dtype {dtype}. Pass it as another "
-            "argument, or set allow_int=True."
+            "argument, or set allow_int=True. For a Flax NNX module, use jsparse.nnx.grad."
         )
 
 
