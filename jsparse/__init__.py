@@ -4,7 +4,7 @@ from jsparse import _released, io, tables, train
 from jsparse._core.implementation import use_implementation
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
-from jsparse.autodiff import grad, value_and_grad
+from jsparse.autodiff import Explanation, explain, grad, value_and_grad
 from jsparse.kernels.shared.backends import show_config
 from jsparse.ops import (
     Candidates,
@@ -113,6 +113,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Candidates",
     "CholeskyAnalysis",
+    "Explanation",
     "IndexedSlices",
     "MatmulPlan",
     "SparseTensor",
@@ -134,6 +135,7 @@ __all__ = [
     "embedding_lookup",
     "embedding_lookup_sparse",
     "expand_dims",
+    "explain",
     "eye",
     "fill_empty_rows",
     "fixed_unigram_candidate_sampler",

@@ -6,8 +6,8 @@ primitive that holds one and is in none of the sets below is reported.
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -73,6 +73,23 @@ def describe(equation: Equation) -> str:
     return f"`{equation.primitive.name}`, from {source_info_util.summarize(equation.source_info)}"
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def frames_of(equation: Equation) -> list[Frame]:
+    """The Python calls that made it, innermost first, as far as the function of its jaxpr."""
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    return [Frame(x.file_name, x.line_num, x.function_name) for x in frames]
+
+
+def scopes_of(equation: Equation) -> str:
+    """The transforms and named scopes around it in its jaxpr, such as "transpose(jvp(loss))"."""
+    return str(equation.source_info.name_stack)
+
+
 def sub_jaxprs(equation: Equation) -> list[AnyJaxpr]:
     """The jaxprs among an equation's parameters. Warns if its primitive is a stranger."""
     groups = (x if isinstance(x, tuple | list) else [x] for x in equation.params.values())
@@ -101,10 +118,64 @@ def rewritable_jaxprs(equation: Equation) -> list[AnyJaxpr]:
     return found if is_rewritable and not is_chosen_by_platform else []
 
 
+def bodies_of(equation: Equation) -> list[tuple[Jaxpr, int]]:
+    """The jaxprs that give a call's, loop's or branch's results, and the first operand of each."""
+    name, found = equation.primitive.name, sub_jaxprs(equation)
+    if name == "while":
+        found = [equation.params["body_jaxpr"]]
+    elif name not in _CALLS | _CALLS_WITH_DERIVATIVES | _CONTROL_FLOW:
+        found = []
+    bodies = [opened(x)[0] for x in found]
+    return [(x, len(equation.invars) - len(x.invars)) for x in bodies]
+
+
+def donated_operands(equation: Equation) -> dict[int, Variable]:
+    """Those of a call of `jax.jit`, by position."""
+    flags = equation.params.get("donated_invars", ())
+    return {i: x for i, x in enumerate(equation.invars[: len(flags)]) if flags[i]}
+
+
+def compile_call(
+    call: Equation, shardings: Mapping[Var, jax.sharding.Sharding]
+) -> tuple[str, list[int]]:
+    """Compiles a call of `jax.jit` as if made outside any other, without running it.
+
+    Returns the module's text, and the positions of the operands that are its parameters.
+    """
+    params, (jaxpr, constants) = call.params, opened(*sub_jaxprs(call))
+    jaxpr, is_used = partial_eval.dce_jaxpr(
+        jaxpr, [True] * len(jaxpr.outvars), instantiate=params["keep_unused"]
+    )
+    positions = [i for i, used in enumerate(is_used) if used]
+
+    def stated(sharding: object) -> object:
+        return sharding if isinstance(sharding, jax.sharding.Sharding) else None
+
+    def type_at(position: int) -> object:
+        x, own = call.invars[position], type_of(call.invars[position])
+        if isinstance(x, Literal) or x not in shardings:
+            return own
+        return jax.ShapeDtypeStruct(own.shape, own.dtype, sharding=shardings[x])
+
+    jitted = jax.jit(
+        as_function(jaxpr, constants),
+        in_shardings=tuple(stated(params["in_shardings"][i]) for i in positions),
+        out_shardings=[stated(x) for x in params["out_shardings"]],
+        donate_argnums=[n for n, i in enumerate(positions) if params["donated_invars"][i]],
+        keep_unused=True,
+        compiler_options=dict(params["compiler_options_kvs"]),
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        return jitted.lower(*map(type_at, positions)).compile().as_text() or "", positions
+
+
 def bind(equation: Equation, operands: Sequence[Value], **changed: object) -> list[Array]:
-    """Runs an equation, with some of its parameters changed."""
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
+    """Runs an equation, with some of its parameters changed. It keeps its line of the source."""
+    primitive, source = equation.primitive, equation.source_info
+    scopes = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=scopes):
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
     return list(results) if primitive.multiple_results else [results]
 
 
@@ -160,6 +231,11 @@ def evaluate_unsharded(jaxpr: Jaxpr, constants: Sequence[Array], *inputs: Array)
 
 def as_function(jaxpr: Jaxpr, constants: Sequence[Array]) -> Callable[..., list[Array]]:
     return functools.partial(jax.core.eval_jaxpr, jaxpr, constants)
+
+
+def live_part(jaxpr: Jaxpr) -> Jaxpr:
+    """A jaxpr with the same inputs and results, less the equations that those do not need."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def without_dead_code(function: Callable[[], SameTree]) -> SameTree:

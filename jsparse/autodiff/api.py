@@ -19,6 +19,9 @@ from jsparse.autodiff.analysis import Analyses, Analysis
 from jsparse.autodiff.module_state import call_without_losing_state, without_parameters
 from jsparse.autodiff.rewrite import evaluate_with_parts
 
+# Names the backward pass in profiles, and lets `explain` tell it from that of `jax.grad`.
+BACKWARD_SCOPE = "jsparse_backward"
+
 
 def value_and_grad(
     fun: Callable[..., PyTree],
@@ -199,6 +202,7 @@ def _explain_density(analysis: Analysis, position: int, name: str) -> str:
     )
 
 
+@jax.named_scope(BACKWARD_SCOPE)
 def _sparse_backward(
     backward: AnyJaxpr, sparse: list[int], analyses: Analyses, others: PyTree
 ) -> list[Array | IndexedSlices]:
