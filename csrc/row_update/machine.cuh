@@ -69,6 +69,7 @@ class Machine {
   JSPARSE_DEVICE void Prefetch(int64_t row, int64_t column) const {
     for (int i = 0; i < rule_.num_arrays; ++i) {
       const UpdatedArray& array = rule_.arrays[i];
+      if (!array.IsRead()) continue;
       const int bytes = array.storage == Storage::kAccumulator ? sizeof(Real)
                         : array.storage == Storage::kBFloat16  ? sizeof(BFloat16)
                                                                : sizeof(int32_t);
@@ -79,17 +80,21 @@ class Machine {
 
   JSPARSE_DEVICE void ReadArrays(int64_t row, int64_t column) const {
 #pragma unroll 1
-    for (int i = 0; i < rule_.num_arrays; ++i) {
+    for (int i = 0; i < rule_.num_inputs; ++i) {
+      if (!rule_.arrays[i].IsRead()) continue;
       (*this)[rule_.num_scalars + 1 + i] = Read(rule_.arrays[i], row, column);
     }
   }
 
   // An array with one number a row is written only if `finishes_row`.
-  JSPARSE_DEVICE void WriteArrays(int64_t row, int64_t column, bool finishes_row) const {
+  JSPARSE_DEVICE void WriteArrays(int64_t id, int64_t group, int64_t column,
+                                  bool finishes_row) const {
 #pragma unroll 1
     for (int i = 0; i < rule_.num_arrays; ++i) {
       const UpdatedArray& array = rule_.arrays[i];
+      if (!array.IsWritten()) continue;
       const Register value = (*this)[array.result];
+      const int64_t row = array.access == Access::kReport ? group : id;
       const int64_t at = row * rule_.width + column;
       if (!HasVectors(array)) {
         if (finishes_row) rule_.Write(array, row, 0, value.at[0]);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "products/row_tasks.h"
+#include "shared/pages.h"
 
 namespace jsparse {
 namespace {
@@ -42,6 +43,7 @@ template <typename Real>
 void PrefetchArrays(const RowRule<Real>& rule, int64_t row) {
   for (int i = 0; i < rule.num_arrays; ++i) {
     const UpdatedArray& array = rule.arrays[i];
+    if (!array.IsRead()) continue;
     const int64_t element_bytes = array.storage == Storage::kAccumulator ? sizeof(Real)
                                   : array.storage == Storage::kBFloat16  ? sizeof(BFloat16)
                                                                          : sizeof(int32_t);
@@ -74,7 +76,8 @@ void Update(ffi::ThreadPool& pool, Loops loops, const RowSums<T, Index>& sums,
         PrefetchArrays(rule, id_of(prefetched++));
       }
       for (int64_t group = first; group < end; ++group) ids[group - first] = id_of(group);
-      const Tile<Real> tile{ids, end - first, registers[worker].data(), registers[worker].size()};
+      Registers<Real>& own = registers[worker];
+      const Tile<Real> tile{ids, end - first, first, own.data(), own.size()};
       loops.SumRows(sums, {first, end}, {tile.registers, false});
       loops.UpdateRows(rule, tile);
     }
@@ -84,13 +87,23 @@ void Update(ffi::ThreadPool& pool, Loops loops, const RowSums<T, Index>& sums,
 ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer starts, Buffer sources, Buffer slots,
                      Buffer weights, Buffer values, Output partials, int64_t piece_length,
                      Buffer sorted_ids, Buffer count, Buffer scalars, Buffer step, Buffer seed,
-                     ffi::RemainingArgs, ffi::RemainingRets arrays,
+                     ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                      ffi::Span<const uint8_t> program, ffi::Span<const uint8_t> storages,
-                     ffi::Span<const uint8_t> results, int64_t num_registers,
-                     bool stochastic_rounding) {
-  const RuleOperands rule{
-      scalars, step, seed, arrays, program, storages, results, num_registers, stochastic_rounding};
+                     ffi::Span<const uint8_t> accesses, ffi::Span<const uint8_t> results,
+                     int64_t num_registers, bool stochastic_rounding) {
+  const RuleOperands rule{scalars,
+                          step,
+                          seed,
+                          inputs,
+                          outputs,
+                          program,
+                          storages,
+                          accesses,
+                          results,
+                          num_registers,
+                          stochastic_rounding};
   if (!rule.IsWithinLimits()) return ffi::Error::InvalidArgument("jsparse: the rule is too long");
+  for (const Buffer report : rule.Reports()) FillWithZeros(pool, report);
   const RowSumOperands operands{starts, sources, slots, weights, values, *partials, piece_length};
   return operands.Dispatch([&](auto sums) {
     using Index = std::decay_t<decltype(*sums.sources)>;
@@ -98,7 +111,7 @@ ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer starts, Buffer sources, Buffer
     sums.row_offsets.rows = *Data<int32_t>(count);
     if (sums.row_offsets.rows == 0) return ffi::Error::Success();
     DispatchIsa([&](auto loops) {
-      Update(pool, loops, sums, Data<Index>(sorted_ids), rule.Typed<Real>());
+      Update(pool, loops, sums, Data<Index>(sorted_ids), rule.Typed<Real>(sums.width));
     });
     return ffi::Error::Success();
   });

@@ -32,15 +32,15 @@ struct UpdateRows {
       for (int pass = 0; pass <= sum_passes; ++pass) {
         if (pass < sum_passes) machine.SavedSum(pass) = 0;
         for (int64_t tile = 0; tile < summer.NumTiles(); ++tile) {
-          UpdateTile(machine, entries, id, tile, pass);
+          UpdateTile(machine, entries, id, group, tile, pass);
         }
       }
     });
   }
 
  private:
-  JSPARSE_DEVICE void UpdateTile(const RuleMachine& machine, Range entries, Index id, int64_t tile,
-                                 int pass) const {
+  JSPARSE_DEVICE void UpdateTile(const RuleMachine& machine, Range entries, Index id, int64_t group,
+                                 int64_t tile, int pass) const {
     const int64_t column = summer.FirstColumn(tile);
     const bool is_owner = id >= 0 && summer.Owns(column);
     if (is_owner) machine.Prefetch(id, column);
@@ -50,7 +50,7 @@ struct UpdateRows {
     __syncwarp();  // Every lane has read the numbers that belong to the whole row.
     if (is_owner && pass == sum_passes) {
       const bool finishes_row = tile == summer.NumTiles() - 1 && summer.subwarp.Lane() == 0;
-      machine.WriteArrays(id, column, finishes_row);
+      machine.WriteArrays(id, group, column, finishes_row);
     }
   }
 
@@ -103,18 +103,30 @@ ffi::Error LaunchUpdateRows(cudaStream_t stream, const Summer<T, Index, kLength>
 inline ffi::Error RowUpdate(cudaStream_t stream, Buffer starts, Buffer sources, Buffer slots,
                             Buffer weights, Buffer values, Output partials, int64_t piece_length,
                             Buffer sorted_ids, Buffer count, Buffer scalars, Buffer step,
-                            Buffer seed, ffi::RemainingArgs, ffi::RemainingRets arrays,
+                            Buffer seed, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                             ffi::Span<const uint8_t> program, ffi::Span<const uint8_t> storages,
-                            ffi::Span<const uint8_t> results, int64_t num_registers,
-                            bool stochastic_rounding) {
-  const RuleOperands untyped{
-      scalars, step, seed, arrays, program, storages, results, num_registers, stochastic_rounding};
+                            ffi::Span<const uint8_t> accesses, ffi::Span<const uint8_t> results,
+                            int64_t num_registers, bool stochastic_rounding) {
+  const RuleOperands untyped{scalars,
+                             step,
+                             seed,
+                             inputs,
+                             outputs,
+                             program,
+                             storages,
+                             accesses,
+                             results,
+                             num_registers,
+                             stochastic_rounding};
   if (!untyped.IsWithinLimits()) {
     return ffi::Error::InvalidArgument("jsparse: the rule is too long");
   }
+  for (const Buffer report : untyped.Reports()) {
+    JSPARSE_TRY(Checked(cudaMemsetAsync(report.untyped_data(), 0, report.size_bytes(), stream)));
+  }
   const RowSumOperands operands{starts, sources, slots, weights, values, *partials, piece_length};
   return operands.Dispatch([&](const auto& sums) {
-    const auto rule = untyped.Typed<std::decay_t<decltype(*sums.partials)>>();
+    const auto rule = untyped.Typed<std::decay_t<decltype(*sums.partials)>>(sums.width);
     uintptr_t address_bits = 0;
     for (int i = 0; i < rule.num_arrays; ++i) address_bits |= AddressBits(rule.arrays[i].data);
     // The rule's registers hold floats, so longer vectors would only crowd shared memory.

@@ -1,8 +1,8 @@
 // An optimiser's row rule as a short program, shared by the CPU and CUDA kernels.
 //
 // Rules are written in JAX and translated by `kernels/row_update/program.py`. A register holds one
-// number for each element of a row. Register 0 starts as the summed gradient; the arrays being
-// updated and then the scalars follow.
+// number for each element of a row. Register 0 starts as the summed gradient; the arrays that the
+// rule takes, and then the scalars, follow.
 #pragma once
 
 #include <cmath>
@@ -103,12 +103,26 @@ enum class Storage : uint8_t {
   kLastStep,  // An int32 a row. Reads as the steps since then; is set to the present step.
 };
 
-// A table, or one array of its optimiser state.
+// What the kernel does with an array, as `kernels/row_update/native.py` declares it.
+enum class Access : uint8_t {
+  kUpdate,
+  kRead,
+  kIgnore,  // The rule takes it, but uses and changes nothing of it. It has no data.
+  kReport,  // A further result of the rule. Its row i belongs to the i-th distinct id.
+};
+
+// A table, one array of its optimiser state, or a report.
 struct UpdatedArray {
   void* data;
   Storage storage;
+  Access access;
   bool per_row;    // One number a row, which the rule sees in every element.
   uint8_t result;  // The register that holds the new value.
+
+  JSPARSE_INLINE bool IsRead() const { return access <= Access::kRead; }
+  JSPARSE_INLINE bool IsWritten() const {
+    return access == Access::kUpdate || access == Access::kReport;
+  }
 };
 
 // The same limits stand in `kernels/row_update/program.py`.
@@ -121,17 +135,17 @@ struct RowRule {
   UpdatedArray arrays[kMaxArrays];
   Instruction program[kMaxInstructions];
   int num_arrays;
+  int num_inputs;  // The arrays but for the reports, which come last.
   int num_scalars;
   int num_instructions;
   int num_registers;
   bool stochastic_rounding;
-  int64_t table_rows;
   int64_t width;
   const Real* scalars;
   const int32_t* step;
   const uint32_t* seed;
 
-  JSPARSE_INLINE int FirstScalarRegister() const { return 1 + num_arrays; }
+  JSPARSE_INLINE int FirstScalarRegister() const { return 1 + num_inputs; }
 
   JSPARSE_INLINE Real Read(const UpdatedArray& array, int64_t row, int64_t column) const {
     const int64_t at = array.per_row ? row : row * width + column;

@@ -61,7 +61,7 @@ void WriteWholeRows(const RowRule<Real>& rule, const UpdatedArray& array, const 
   }
   IfWholeRows<Real>(array, [&](auto* data) {
     for (int64_t i = 0; i < tile.rows; ++i) {
-      CopyRow<kLanes>(from + i * width, data + tile.ids[i] * width, width);
+      CopyRow<kLanes>(from + i * width, data + tile.RowOf(array, i) * width, width);
     }
   });
 }
@@ -115,7 +115,8 @@ void UpdateTile(const RowRule<Real>& rule, const Tile<Real> tile) {
     return reg(number);
   };
 
-  for (int i = 0; i < rule.num_arrays; ++i) {
+  for (int i = 0; i < rule.num_inputs; ++i) {
+    if (!rule.arrays[i].IsRead()) continue;
     ReadRows<kLanes>(rule, rule.arrays[i], tile, reg(1 + i));
     extents[1 + i] = HasWholeRows(rule.arrays[i]) ? Extent::kWholeRows : Extent::kOneARow;
   }
@@ -137,13 +138,14 @@ void UpdateTile(const RowRule<Real>& rule, const Tile<Real> tile) {
   }
   for (int i = 0; i < rule.num_arrays; ++i) {
     const UpdatedArray& array = rule.arrays[i];
+    if (!array.IsWritten()) continue;
     if (HasWholeRows(array)) {
       WriteWholeRows<kLanes>(rule, array, tile, whole_rows(array.result));
       continue;
     }
     const int64_t stride = extents[array.result] == Extent::kWholeRows ? rule.width : 1;
     for (int64_t row = 0; row < tile.rows; ++row) {
-      rule.Write(array, tile.ids[row], 0, reg(array.result)[row * stride]);
+      rule.Write(array, tile.RowOf(array, row), 0, reg(array.result)[row * stride]);
     }
   }
 }

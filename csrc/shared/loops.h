@@ -19,8 +19,13 @@ template <typename Real>
 struct Tile {
   const int64_t* ids;
   int64_t rows;
+  int64_t first_group;  // The number of distinct ids before these.
   Real* registers;
   int64_t register_size;
+
+  JSPARSE_INLINE int64_t RowOf(const UpdatedArray& array, int64_t i) const {
+    return array.access == Access::kReport ? first_group + i : ids[i];
+  }
 };
 
 template <Isa kIsa>

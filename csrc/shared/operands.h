@@ -2,6 +2,8 @@
 // An empty buffer stands for an operand that was left out.
 #pragma once
 
+#include <vector>
+
 #include "group/sort_key.h"
 #include "products/row_sums.h"
 #include "row_update/rule.h"
@@ -109,27 +111,39 @@ ffi::Error DispatchRowDots(Buffer a, Buffer b, Buffer rows, Buffer cols, Buffer 
 // The operands that describe a row rule. The arrays are results that alias their inputs.
 struct RuleOperands {
   Buffer scalars, step, seed;
-  ffi::RemainingRets arrays;
-  ffi::Span<const uint8_t> program, storages, results;
+  ffi::RemainingArgs inputs;
+  ffi::RemainingRets outputs;  // The arrays that are written, in their order.
+  ffi::Span<const uint8_t> program, storages, accesses, results;
   int64_t num_registers;
   bool stochastic_rounding;
 
   bool IsWithinLimits() const {
-    return arrays.size() <= kMaxArrays && num_registers <= kMaxRegisters &&
+    return storages.size() <= kMaxArrays && num_registers <= kMaxRegisters &&
            program.size() <= kMaxInstructions * sizeof(Instruction);
   }
 
+  std::vector<Buffer> Reports() const {
+    std::vector<Buffer> reports;
+    const size_t count = storages.size() - inputs.size();
+    for (size_t i = outputs.size() - count; i < outputs.size(); ++i) {
+      reports.push_back(**outputs.get<Buffer>(i));
+    }
+    return reports;
+  }
+
   template <typename Real>
-  RowRule<Real> Typed() const {
+  RowRule<Real> Typed(int64_t width) const {
     RowRule<Real> rule{};
-    const Buffer table = **arrays.get<Buffer>(0);
-    rule.table_rows = Rows(table);
-    rule.width = Width(table);
-    rule.num_arrays = arrays.size();
-    for (int i = 0; i < rule.num_arrays; ++i) {
-      const Buffer array = **arrays.get<Buffer>(i);
-      const Storage storage{storages[i]};
-      rule.arrays[i] = {array.untyped_data(), storage, Width(array) != rule.width, results[i]};
+    rule.width = width;
+    rule.num_arrays = storages.size();
+    rule.num_inputs = inputs.size();
+    for (int i = 0, written = 0; i < rule.num_arrays; ++i) {
+      UpdatedArray& array = rule.arrays[i];
+      array = {nullptr, Storage{storages[i]}, Access{accesses[i]}, false, results[i]};
+      const Buffer buffer =
+          array.IsWritten() ? **outputs.get<Buffer>(written++) : *inputs.get<Buffer>(i);
+      array.data = Data<char>(buffer);
+      array.per_row = Width(buffer) != width;
     }
     std::copy(program.begin(), program.end(), reinterpret_cast<uint8_t*>(rule.program));
     rule.num_instructions = program.size() / sizeof(Instruction);
@@ -209,6 +223,7 @@ auto BindRowUpdate(Binding&& context) {
       .RemainingRets()
       .template Attr<ffi::Span<const uint8_t>>("program")
       .template Attr<ffi::Span<const uint8_t>>("storages")
+      .template Attr<ffi::Span<const uint8_t>>("accesses")
       .template Attr<ffi::Span<const uint8_t>>("results")
       .template Attr<int64_t>("num_registers")
       .template Attr<bool>("stochastic_rounding");

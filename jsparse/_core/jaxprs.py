@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, take_current_trace
 from jax.interpreters import partial_eval
 
 from jsparse._core.aliases import PyTree, SameTree, Shaped
@@ -38,7 +38,8 @@ _CONTROL_FLOW = {"cond", "scan", "shard_map"}
 _OPAQUE = {
     *("composite", "compute_on", "cudnn_fusion", "fused_call", "xla_metadata_call"),
     *("custom_linear_solve", "custom_partitioning", "custom_vmap_call", "remat_opt"),
-    *("reduce", "reduce_window", "run_state", "while", "jsparse_row_update"),
+    *("reduce", "reduce_window", "run_state", "while"),
+    *("jsparse_row_changes", "jsparse_row_update", "jsparse_row_visit"),
     *("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub"),
     *("core_map", "custom_fusion", "emit_pipeline", "jaxpr_call", "mpmd_map", "pallas_call"),
     *("pipeline_body", "program_order", "run_scoped"),
@@ -170,6 +171,14 @@ def compile_call(
         return jitted.lower(*map(type_at, positions)).compile().as_text() or "", positions
 
 
+def inlinable_jaxprs(equation: Equation) -> list[AnyJaxpr]:
+    """The jaxpr of a call, or the branches of a `cond` that may all be run. Otherwise none."""
+    if equation.primitive.name == "cond":
+        return [] if equation.effects else rewritable_jaxprs(equation)
+    found = sub_jaxprs(equation)
+    return found if equation.primitive.name in _CALLS | _CALLS_WITH_DERIVATIVES else []
+
+
 def bind(equation: Equation, operands: Sequence[Value], **changed: object) -> list[Array]:
     """Runs an equation, with some of its parameters changed. It keeps its line of the source."""
     primitive, source = equation.primitive, equation.source_info
@@ -177,6 +186,12 @@ def bind(equation: Equation, operands: Sequence[Value], **changed: object) -> li
     with source_info_util.user_context(source.traceback, name_stack=scopes):
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
     return list(results) if primitive.multiple_results else [results]
+
+
+def bind_unsharded(equation: Equation, operands: Sequence[Value]) -> list[Array]:
+    """Runs an equation without the shardings that it was traced with."""
+    shardings = [name for name in equation.params if name.endswith("sharding")]
+    return bind(equation, operands, **dict.fromkeys(shardings))
 
 
 def call_instead(
@@ -221,12 +236,7 @@ def evaluate_inlined(
 
 def evaluate_unsharded(jaxpr: Jaxpr, constants: Sequence[Array], *inputs: Array) -> list[Array]:
     """Evaluates inside `shard_map` a jaxpr that was traced outside it, which JAX's own refuses."""
-
-    def run(equation: Equation, operands: list[Value]) -> list[Array]:
-        shardings = [name for name in equation.params if name.endswith("sharding")]
-        return bind(equation, operands, **dict.fromkeys(shardings))
-
-    return evaluate_inlined(jaxpr, constants, inputs, run)
+    return evaluate_inlined(jaxpr, constants, inputs, bind_unsharded)
 
 
 def as_function(jaxpr: Jaxpr, constants: Sequence[Array]) -> Callable[..., list[Array]]:
@@ -241,9 +251,41 @@ def live_part(jaxpr: Jaxpr) -> Jaxpr:
 def without_dead_code(function: Callable[[], SameTree]) -> SameTree:
     """Calls a function, but computes nothing that its results do not need, outside `jit` too."""
     closed, shape = jax.make_jaxpr(function, return_shape=True)()
-    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals))
-    constants = [x for x, used in zip(closed.consts, is_used, strict=True) if used]
-    return jax.tree.unflatten(jax.tree.structure(shape), as_function(jaxpr, constants)())
+    results = as_function(*without_dead_equations(*opened(closed)))()
+    return jax.tree.unflatten(jax.tree.structure(shape), results)
+
+
+def without_dead_equations(jaxpr: Jaxpr, constants: Sequence[Array]) -> tuple[Jaxpr, list[Array]]:
+    """The same inputs and results, and only the constants that are still used."""
+    keeps = [False] * len(constants) + [True] * len(jaxpr.invars)
+    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars), keeps)
+    return jaxpr, [x for x, used in zip(constants, is_used, strict=True) if used]
+
+
+def is_input_used(jaxpr: Jaxpr, position: int, results: Sequence[int]) -> bool:
+    """Whether an equation reads an input, or it is itself one of these results."""
+    reads = [x for equation in jaxpr.eqns for x in equation.invars]
+    return any(x is jaxpr.invars[position] for x in [*reads, *(jaxpr.outvars[i] for i in results)])
+
+
+def current_trace() -> object:
+    """What JAX is tracing now. Only its identity means anything."""
+    with take_current_trace() as current:
+        return current
+
+
+def is_closed_over(x: object) -> bool:
+    """Whether a function that is being traced, such as a branch of `cond`, got `x` from outside."""
+    current = current_trace()
+    return getattr(x, "_trace", None) is not current and isinstance(current, _staging_trace())
+
+
+@functools.cache
+def _staging_trace() -> type:
+    """The class of the traces that make jaxprs, which has no public name."""
+    found = []
+    jax.make_jaxpr(lambda x: found.append(type(x._trace)))(0)
+    return found[0]
 
 
 def only_adds_to(position: int, function: Callable[..., PyTree], *types: Shaped) -> bool:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jsparse._core.aliases import PyTree, TreeDef
 from jsparse._core.implementation import (
@@ -17,6 +17,7 @@ from jsparse._core.implementation import (
     requested_implementation,
     use_implementation,
 )
+from jsparse._core.jaxprs import Equation
 from jsparse._core.mesh import axes_of, explicit_mesh, on_each_device, split_as, vary_alike
 
 # Takes the platform's name, then the kernel's own operands and parameters.
@@ -139,6 +140,19 @@ class TreePrimitive:
 
         ad.primitive_jvps[self.primitive] = jvp
 
+    def define_pruning(self) -> None:
+        """Lets the parameter `used`, a boolean for each result, follow the removal of dead code.
+
+        It starts all true, and stays so where JAX removes none.
+        """
+
+        def prune(used: list[bool], equation: Equation) -> tuple[list[bool], Equation | None]:
+            params = equation.params | {"used": tuple(used)}
+            kept = equation.replace(params=params) if any(used) else None
+            return [any(used)] * len(equation.invars), kept
+
+        partial_eval.dce_rules[self.primitive] = prune
+
     def _spread(
         self, run: Callable[..., PyTree], operands: PyTree, params: dict[str, Any]
     ) -> list[Array]:
@@ -178,7 +192,7 @@ class TreePrimitive:
             avals[0].update(
                 shape=x.shape,
                 dtype=x.dtype,
-                weak_type=False,
+                weak_type=x.weak_type,
                 sharding=x.sharding or sharding.update(spec=jax.P(*[None] * x.ndim)),
             )
             for x in types

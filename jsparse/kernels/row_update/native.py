@@ -1,10 +1,13 @@
 """The row update in C++ and CUDA, which interpret the rule's program."""
 
+import enum
+
 import numpy as np
 from jax import Array
 
 from jsparse._core.indexing import read_rows
-from jsparse.kernels.group.kernel import group_natively
+from jsparse._core.jaxprs import is_input_used
+from jsparse.kernels.group.kernel import Groups, group_natively
 from jsparse.kernels.products.spmm import plan_long_rows
 from jsparse.kernels.row_update.program import translate
 from jsparse.kernels.row_update.rule import Operands, Role, Traced
@@ -19,34 +22,68 @@ _STORAGES = {
     (Role.REAL, "bfloat16"): 1,
     (Role.LAST_STEP, "int32"): 2,
 }
+# In the order of `Access` in `rule.h`.
+_Access = enum.IntEnum("_Access", "UPDATE READ IGNORE REPORT", start=0)
 
 
 def update_natively(platform: str, operands: Operands, *, rule: Traced) -> list[Array]:
+    ids, height = operands.gradient.ids, len(operands.arrays[0])
+    groups = group_natively(platform, ids[:, None], bounds=(height,))
+    updated = run_natively(platform, operands, rule, groups)
+    return update_in_chunks(platform, operands, rule, groups) if updated is None else updated
+
+
+def run_natively(
+    platform: str, operands: Operands, rule: Traced, groups: Groups
+) -> list[Array] | None:
+    """The arrays that are written, then the reports; or None if the kernel cannot run the rule."""
     arrays, (ids, values, sources, weights), clock, constants = operands
-    groups = group_natively(platform, ids[:, None], bounds=(len(arrays[0]),))
+    reports = rule.report_types(operands)
     kinds = [(role, x.dtype.name) for role, x in zip(rule.roles, arrays, strict=True)]
-    is_supported = values.dtype in NATIVE_FLOATS and all(x in _STORAGES for x in kinds)
+    kinds += [(Role.REAL, x.dtype.name) for x in reports]
+    is_supported = values.dtype in NATIVE_FLOATS and all(map(_STORAGES.__contains__, kinds))
+    is_supported &= _have_one_accumulator(arrays, rule)
     program = translate(rule.jaxpr, constants) if is_supported else None
     if program is None:
-        return update_in_chunks(platform, operands, rule, groups)
+        return None
     sources = (
         groups.order.astype(ids.dtype) if sources is None else read_rows(sources, groups.order)
     )
     sums = (groups.starts, sources, None if weights is None else groups.order, weights, values)
     buffers = (*sums, groups.keys, groups.size, program.scalars, clock.step, clock.seed)
     long_row, partials = plan_long_rows(platform, len(ids), values)
-    _, *updated = call_native(
+    accesses = _accesses(rule)
+    _, *results = call_native(
         platform,
         "row_update",
-        [partials, *map(same_type, arrays)],
+        [partials, *(same_type(arrays[i]) for i in rule.written), *reports],
         *buffers,
-        *arrays,
-        aliases={len(buffers) + i: 1 + i for i in range(len(arrays))},
+        *(None if accesses[i] is _Access.IGNORE else x for i, x in enumerate(arrays)),
+        aliases={len(buffers) + i: 1 + position for position, i in enumerate(rule.written)},
         piece_length=long_row,
         program=program.instructions,
         storages=np.array([_STORAGES[x] for x in kinds], np.uint8),
+        accesses=np.array(accesses, np.uint8),
         results=program.results,
         num_registers=np.int64(program.num_registers),
         stochastic_rounding=clock.seed is not None,
     )
-    return updated
+    return results
+
+
+def _have_one_accumulator(arrays: list[Array], rule: Traced) -> bool:
+    """The kernel takes all real arrays to be float64 if the table is, and otherwise none."""
+    real = (x for x, role in zip(arrays, rule.roles, strict=True) if role is Role.REAL)
+    return len({x.dtype == np.float64 for x in real}) == 1
+
+
+def _accesses(rule: Traced) -> list[_Access]:
+    reports = range(len(rule.roles), len(rule.jaxpr.outvars))
+
+    def of_array(position: int) -> _Access:
+        if position not in rule.only_read:
+            return _Access.UPDATE
+        is_used = is_input_used(rule.jaxpr, 1 + position, [*rule.written, *reports])
+        return _Access.READ if is_used else _Access.IGNORE
+
+    return [*map(of_array, range(len(rule.roles))), *[_Access.REPORT] * len(reports)]

@@ -16,7 +16,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jsparse._core.indexing import PADDING, read_rows, write_rows
-from jsparse._core.jaxprs import as_function
 from jsparse.kernels.group.kernel import group_with_xla
 from jsparse.kernels.row_update.program import Op, Program, translate
 from jsparse.kernels.row_update.rule import Operands, RowUpdate, Traced
@@ -78,12 +77,12 @@ def _suits(table: Array) -> bool:
 
 
 def update_with_pallas(platform: str, operands: Operands, *, rule: Traced) -> list[Array]:
-    arrays, gradient, clock, constants = operands
+    arrays, gradient, _, constants = operands
     program = translate(rule.jaxpr, constants) if _suits(arrays[0]) else None
     if program is None:
         return update_with_xla(platform, operands, rule=rule)
     groups = group_with_xla(platform, gradient.ids[:, None], bounds=(len(arrays[0]),))
-    update = RowUpdate(as_function(rule.jaxpr, constants), rule.roles, clock)
+    update = rule.as_update(operands)
     update_chunk = functools.partial(update_distinct, platform, program, update)
     length = chunk_length(platform, len(gradient.ids), math.prod(arrays[0].shape[1:]))
     return update_along_runs(update_chunk, arrays, gradient, groups, length)

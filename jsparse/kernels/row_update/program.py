@@ -29,6 +29,7 @@ Op = enum.IntEnum(
 
 _OPS = {
     "add": Op.ADD,
+    "add_any": Op.ADD,
     "sub": Op.SUBTRACT,
     "mul": Op.MULTIPLY,
     "div": Op.DIVIDE,
@@ -52,11 +53,12 @@ _OPS = {
 _MIRRORED = {"gt": Op.LESS, "ge": Op.LESS_EQUAL}
 # A register holds a row or one number alike, and a boolean as 0 or 1, so these change nothing.
 _IDENTITIES = {"broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "squeeze"}
+_REDUCTIONS = {"reduce_sum", "reduce_or", "reduce_and"}
 
 
 class Program(NamedTuple):
     instructions: np.ndarray  # Five bytes each: op, result and three operands.
-    results: np.ndarray  # The register that holds each array's new value.
+    results: np.ndarray  # The register that holds each array's new value, then each report.
     num_registers: int
     scalars: Array
 
@@ -75,7 +77,9 @@ class _Node:
 def translate(rule: Jaxpr, constants: Sequence[Array]) -> Program | None:
     """The program for a jaxpr from (gradient, *rows) to new rows; None if there is none."""
     row, *others = map(type_of, rule.invars)
-    if any(x.dtype != row.dtype for x in others):  # A register would round an integer.
+    # A register would round an integer, and holds a whole row or one number.
+    types = [*others, *map(type_of, rule.outvars)]
+    if any(x.dtype != row.dtype or x.size not in (1, row.size) for x in types):
         return None
     translator, inputs = _Translator(row), [_Node() for _ in rule.invars]
     try:
@@ -110,7 +114,7 @@ class _Translator:
             raise _UntranslatableError
         if all(x.size == 1 for x in types) and not any(isinstance(x, _Node) for x in operands):
             return bind(equation, operands)
-        fits = [x.size == 1 or x.shape == self.row.shape for x in types]
+        fits = [x.size in (1, self.row.size) for x in types]
         if not all(fits) or types[-1].dtype not in (self.row.dtype, bool):
             raise _UntranslatableError
         return [self.operation(equation, operands, types)]
@@ -121,7 +125,8 @@ class _Translator:
         name, params, first = equation.primitive.name, equation.params, operands[0]
         if name == "convert_element_type" and types[-1].dtype == bool:
             return self.emit(Op.NOT_EQUAL, first, 0)
-        if name in _IDENTITIES or (name in ("reshape", "reduce_sum") and types[0].size == 1):
+        keeps_order = name in _REDUCTIONS or (name == "reshape" and not params["dimensions"])
+        if name in _IDENTITIES or (keeps_order and types[0].size == types[-1].size):
             return self.node(first)
         if name in _OPS:
             return self.emit(_OPS[name], *operands)
@@ -129,8 +134,14 @@ class _Translator:
             return self.emit(_MIRRORED[name], *reversed(operands))
         if name == "select_n" and len(operands) == 3:
             return self.emit(Op.SELECT, *operands)
-        if name == "reduce_sum" and types[-1].size == 1:
+        if name == "reduce_sum":
             return self.emit(Op.ROW_SUM, first)
+        if name == "reduce_or":
+            return self.emit(Op.NOT_EQUAL, self.emit(Op.ROW_SUM, first), 0)
+        if name == "reduce_and":
+            return self.emit(Op.EQUAL, self.emit(Op.ROW_SUM, self.emit(Op.EQUAL, first, 0)), 0)
+        if name == "is_finite":
+            return self.emit(Op.LESS, self.emit(Op.ABS, first), math.inf)
         if name == "not":
             return self.emit(Op.EQUAL, first, 0)
         if name == "rsqrt":

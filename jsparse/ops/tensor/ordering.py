@@ -5,21 +5,20 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jsparse._core.capacity import Sparse, choose_capacity, fit, guard_overflow
 from jsparse._core.checks import as_axis, require_sparse
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, read_rows, take_rows, write_rows
-from jsparse._core.slices import IndexedSlices, RowTerms
+from jsparse._core.indexing import read_rows, write_rows
+from jsparse._core.slices import IndexedSlices
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.compress.kernel import compress
 from jsparse.kernels.group.kernel import Groups, group, is_coalesced
 from jsparse.kernels.merge.kernel import sum_groups
-from jsparse.kernels.products.kernel import spmm
 from jsparse.kernels.products.pattern import Pattern
+from jsparse.kernels.products.terms import sum_terms
 
 
 @moves_strings
@@ -108,15 +107,7 @@ def _coalesce_slices(
 
 @functools.partial(jax.jit, static_argnames="size")
 def _sum_rows(slices: IndexedSlices, groups: Groups, size: int) -> IndexedSlices:
-    _, values, sources, weights = slices._terms
-    pattern = Pattern(
-        groups.numbers, groups.order if sources is None else take_rows(sources, groups.order)
-    )
-    sums = spmm(
-        None if weights is None else take_rows(weights, groups.order), values, pattern, size
-    )
-    ids = take_rows(groups.distinct_keys()[:, 0], jnp.arange(size, dtype=np.int32), PADDING)
-    return IndexedSlices._from_terms(RowTerms(ids, sums), slices.shape)
+    return IndexedSlices._from_terms(sum_terms(slices._terms, groups, size), slices.shape)
 
 
 def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> SparseTensor:

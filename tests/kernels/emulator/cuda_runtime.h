@@ -23,6 +23,9 @@ enum { cudaDevAttrMultiProcessorCount, cudaLaunchAttributeCooperative };
 
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 9, cudaSuccess; }
+inline cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  return std::memset(data, value, bytes), cudaSuccess;
+}
 
 struct cudaLaunchAttribute {
   int id;
