@@ -105,6 +105,15 @@ class IndexedSlices:
     # values and weights both; it scales the unit as well, which the weights are divided by.
     _leaves: tuple[PyTree, ...]
 
+    # `jsparse.ops` attaches this, which adds slices to an array of the sum's dtype.
+    _added_to: Callable[[Array], Array]
+    # An array, and its sum with these slices, if whoever made them has computed that too.
+    _known_sum: tuple[Array, Array] | None = None
+    # Both serve `jsparse.train.interop`: the gradient that these slices were made from, and what
+    # may put equal slices in their place when they are flattened.
+    _origin: "IndexedSlices | None" = None
+    _flattened_as: "Callable[[IndexedSlices], IndexedSlices] | None" = None
+
     __array_ufunc__ = None
 
     def __init__(self, values: ArrayLike, indices: ArrayLike, dense_shape: Sequence[int]) -> None:
@@ -205,10 +214,9 @@ class IndexedSlices:
             )
         if isinstance(other, IndexedSlices):
             return self._from_terms(concatenate_terms([self._terms, other._terms]), self.shape)
-        dtype = jnp.result_type(other, self.dtype)
-        total = jnp.asarray(other, accumulator_dtype(dtype)).at[self.indices]
-        values = self.values.astype(accumulator_dtype(dtype))
-        return total.add(values, mode="drop", wrap_negative_indices=False).astype(dtype)
+        if self._known_sum and self._known_sum[0] is other:
+            return self._known_sum[1]
+        return self._added_to(jnp.asarray(other, jnp.result_type(other, self._leaves[1])))
 
     __radd__ = __add__
 
@@ -224,6 +232,9 @@ class IndexedSlices:
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"IndexedSlices are immutable, so `{name}` cannot be set.")
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"dense_shape": self.dense_shape, "_leaves": self._leaves}
 
     if not TYPE_CHECKING:  # Type checkers would take it for an `ArrayLike`.
 
@@ -242,10 +253,11 @@ class IndexedSlices:
         return f"IndexedSlices({text})"
 
     def tree_flatten(self) -> tuple[tuple[PyTree, ...], Shape]:
-        return self._leaves, self.dense_shape
+        flattened = self._flattened_as(self) if self._flattened_as else self
+        return flattened._leaves, self.dense_shape
 
     def tree_flatten_with_keys(self) -> tuple[tuple[PyTree, ...], Shape]:
-        return tuple(zip(_KEYS, self._leaves, strict=True)), self.dense_shape
+        return tuple(zip(_KEYS, self.tree_flatten()[0], strict=True)), self.dense_shape
 
     @classmethod
     def tree_unflatten(cls, shape: Shape, children: Sequence[PyTree]) -> Self:

@@ -1,11 +1,15 @@
-"""Attaches Python's operators to `SparseTensor`."""
+"""Attaches Python's operators to `SparseTensor`, and its sum with an array to `IndexedSlices`."""
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_dense
+from jsparse._core.mesh import vary_alike
+from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.row_update.visit import add_rows
 from jsparse.ops.linalg import sparse_sparse_matmul
 from jsparse.ops.linalg.matmul import sparse_dense_matmul
 from jsparse.ops.tensor.elementwise import add, astype, divide, map_values, multiply
@@ -30,6 +34,18 @@ def _add_from_right(tensor: SparseTensor, other: SparseTensor | ArrayLike) -> Sp
     return tensor if is_start_of_sum else add(other, tensor)
 
 
+@jax.jit
+def _add_slices(slices: IndexedSlices, array: Array) -> Array:
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        values = slices.values.astype(array.dtype)
+        return array.at[slices.indices].add(values, mode="drop", wrap_negative_indices=False)
+    # The zeros that stand for a frozen table's update wait for no read of it, so XLA would copy
+    # the table to write nothing into it. It removes this branch, since their ids are constants.
+    leaves, tree = jax.tree.flatten((array, slices._terms))
+    array, terms = jax.tree.unflatten(tree, vary_alike(leaves))
+    return lax.cond((terms.ids >= 0).any(), add_rows, lambda x, _: x, array, terms)
+
+
 _OPERATORS = {
     "T": property(transpose, doc="The transpose: the axes in reverse order."),
     "astype": astype,
@@ -49,3 +65,4 @@ _OPERATORS = {
 
 for _name, _method in _OPERATORS.items():
     setattr(SparseTensor, _name, _method)
+IndexedSlices._added_to = _add_slices  # type: ignore[method-assign]

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from jsparse.train.accumulation import Accumulator, AccumulatorState
 from jsparse.train.combined import Combined, CombinedState
+from jsparse.train.lazy_optax import lazy
 from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.row_rule import Slot, Step
 from jsparse.train.rules import (
@@ -67,6 +68,7 @@ __all__ = [
     "init_table",
     "interleave",
     "keras_momentum",
+    "lazy",
     "proximal_adagrad",
     "proximal_sgd",
     "rmsprop",

@@ -1,5 +1,6 @@
 """One optimiser from a sparse rule for the tables and an optax transformation for the rest."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -87,6 +88,9 @@ class Combined:
         of_tables, sparse = self._sparse.update(of_tables, state.sparse, tables)
         of_others, dense = self._update_others(of_others, state, others, extra_args)
         return self._merge(updates, of_tables, of_others), CombinedState(sparse, dense)
+
+    def __iter__(self) -> Iterator[Callable[..., PyTree]]:
+        return iter((self.init, self.update))
 
     def _update_others(
         self, grads: PyTree, state: CombinedState, params: PyTree, extra: dict[str, PyTree]

@@ -1,22 +1,20 @@
 """An optimiser's work on one parameter."""
 
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse._core.aliases import DTypeLike, PyTree, Scalar
-from jsparse._core.dependencies import after, never
+from jsparse._core.aliases import DTypeLike, PyTree, Scalar, TreeDef
+from jsparse._core.dependencies import never
 from jsparse._core.indexing import accumulator_dtype
-from jsparse._core.mesh import explicit_mesh
-from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
-from jsparse.kernels.products.kernel import gather_rows
-from jsparse.kernels.row_update.kernel import update_rows
-from jsparse.kernels.row_update.rule import Clock, Role, RowUpdate, update_all_rows
+from jsparse._core.slices import IndexedSlices, is_slices
+from jsparse.kernels.row_update.changes import change_rows
+from jsparse.kernels.row_update.rule import RowUpdate
 from jsparse.ops.embedding.table import ArrayTable, Table, as_table
 from jsparse.ops.tensor.dense import to_dense
-from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train.row_rule import only_adds
 
 Gradient = Array | IndexedSlices
@@ -41,6 +39,19 @@ def weights_of(param: PyTree) -> PyTree:
             "array of floats. Train an array, and convert that afterwards."
         )
     return found[0]
+
+
+def spread_over(setting: PyTree, params: PyTree, is_leaf: Callable[[object], bool]) -> list[PyTree]:
+    """A value for each leaf, from a prefix of `params` or a function from them to one."""
+    is_function = callable(setting) and jax.tree_util.all_leaves([setting])
+    prefix = setting(params) if is_function else setting
+    tree: TreeDef
+    values, tree = jax.tree.flatten(prefix, lambda x: x is None)
+    return [
+        value
+        for value, subtree in zip(values, tree.flatten_up_to(params), strict=True)
+        for _ in jax.tree.leaves(subtree, is_leaf)
+    ]
 
 
 def widened(grad: SameGradient) -> SameGradient:
@@ -91,42 +102,45 @@ def apply(
     return as_table(param, "params", min_rank=0).update_rows(update, grad, state)
 
 
-def find_change(
+def change(
     update: RowUpdate, param: Table | Array, state: list[Array], grad: Gradient
-) -> tuple[Gradient, list[Array]]:
-    """The change of the parameter, and the new state."""
+) -> tuple[Gradient, Array, list[Array]]:
+    """The change of the parameter's weights, those weights once changed, and the new state."""
     weights = weights_of(param)
     is_needed = _reads_weights(update, weights, state)
-
-    def start_from(rows: Array) -> Array:
-        rows = _widened(rows) if update.clock.seed is None else rows
-        return rows if is_needed else jnp.zeros_like(rows)
-
     if not isinstance(grad, IndexedSlices):
-        old = start_from(weights)
+        old = _widened(weights) if update.clock.seed is None else weights
+        old = old if is_needed else jnp.zeros_like(old)
         new, state = ArrayTable(old).update_rows(update, grad, state)
-        return _widened(new) - _widened(old), state
-    summed = coalesce(widened(grad))
-    old = start_from(as_table(param, "params").read_rows(summed.indices))
-    own = [gather_rows(x, summed.indices) for x in state]
-    new, *own = update_all_rows(update, [old, *own], summed.values, summed.indices)
-    change = _widened(new) - _widened(old)
-    ids = after((own, change), summed.indices)
-    written = zip(state, update.roles[1:], own, strict=True)
-    state = [_set_rows(x, role, ids, rows, update.clock) for x, role, rows in written]
-    return IndexedSlices._from_terms(RowTerms(ids, change), weights.shape), state
+        difference = _widened(new) - _widened(old)
+        new = (_widened(weights) + difference).astype(weights.dtype)
+        return difference.astype(grad.dtype if is_trained(grad) else new.dtype), new, state
+
+    def with_change(total: Array, row: Array, *own: Array) -> list[Array]:
+        new, *state = update.function(total, row if is_needed else jnp.zeros_like(row), *own)
+        return [new, *state, new - row] if is_needed else [row + new, *state, new]
+
+    return change_slices(update._replace(function=with_change), weights, state, grad)
 
 
-def find_change_without_weights(
+def change_slices(
+    update: RowUpdate, weights: Array, state: list[Array], grad: IndexedSlices
+) -> tuple[IndexedSlices, Array, list[Array]]:
+    """Like `change`, for a function that reports its row's change."""
+    (weights, *state), terms = change_rows(update, [weights, *state], grad._terms)
+    return IndexedSlices._from_terms(terms, grad.shape), weights, state
+
+
+def change_without_weights(
     update: RowUpdate, param: Table | Array, state: list[Array], grad: Gradient
-) -> tuple[Gradient, list[Array]]:
-    """Like `find_change`, where `param` only has the parameter's shape."""
+) -> tuple[Gradient, Array, list[Array]]:
+    """Like `change`, where `param` only has the parameter's shape."""
     if _reads_weights(update, weights_of(param), state):
         raise ValueError(
             "`params` is None, but this optimiser's changes depend on the weights. "
             "Call update(grads, state, params)."
         )
-    return find_change(update, param, state, grad)
+    return change(update, param, state, grad)
 
 
 def no_change(param: Table | Array) -> Gradient:
@@ -138,11 +152,3 @@ def no_change(param: Table | Array) -> Gradient:
 def _reads_weights(update: RowUpdate, weights: Array, state: list[Array]) -> bool:
     types = update.row_types([weights, *state])
     return update.clock.seed is not None or not only_adds(update.function, *types)
-
-
-def _set_rows(array: Array, role: Role, ids: Array, rows: Array, clock: Clock) -> Array:
-    if role is Role.REAL:
-        replace = RowUpdate(lambda new, old: [new], (role,), clock)
-        return update_rows(replace, [array], RowTerms(ids, rows))[0]
-    sharding = jax.typeof(array).sharding if explicit_mesh(array) else None
-    return array.at[ids].set(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding)

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple, ParamSpec, TypedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import NamedTuple, ParamSpec, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jsparse.kernels.row_update.rounding import seed_for
 from jsparse.kernels.row_update.rule import Clock, Role, RowFunction, RowUpdate
 from jsparse.ops.embedding.table import Table, is_table
 from jsparse.train import leaves
+from jsparse.train.interop import as_update
 from jsparse.train.row_rule import (
     Bounds,
     Rule,
@@ -31,6 +32,8 @@ from jsparse.train.row_rule import (
 )
 
 _LAST_STEP = "last_step"
+# Booleans in a prefix of the parameters, or a function from those to such a pytree.
+Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree]
 
 
 class State(NamedTuple):
@@ -45,7 +48,8 @@ class State(NamedTuple):
 class Options(TypedDict, total=False):
     """The keyword arguments of `Optimizer`, which every rule passes on."""
 
-    weight_decay: float | None
+    weight_decay: optax.ScalarOrSchedule | None
+    mask: Mask
     catch_up_decay: bool
     gradient_bounds: Bounds | None
     weight_bounds: Bounds | None
@@ -63,7 +67,7 @@ class Optimizer:
     have float32 state, and the rule sees them as float32.
 
     Optimisers with the same rule and settings are equal and hash alike. Functions, such as
-    schedules, and arrays are compared by identity.
+    schedules, and arrays are compared by identity. Like optax's, one unpacks as `init, update`.
 
     Args:
         rule: `rule(weights, gradient, slots, step) -> (weights, slots)` in plain JAX, for one row.
@@ -71,7 +75,9 @@ class Optimizer:
         slots: The name of each piece of state, with its `Slot`.
         learning_rate: A scalar, or an optax schedule, which gets the number of earlier steps.
         weight_decay: Decoupled decay, as in AdamW: a touched row first loses the fraction
-            `learning_rate * weight_decay` of its weights.
+            `learning_rate * weight_decay` of its weights. A scalar or a schedule.
+        mask: Which leaves decay, as in `optax.adamw`: a pytree of booleans that is a prefix of the
+            parameters, or a function from the parameters to one. By default all do.
         catch_up_decay: Whether a touched row also decays for each step that it sat out, at the
             present learning rate. This adds the slot "last_step", an int32 for each row.
         gradient_bounds: `(low, high)` for each element of a row's summed gradient. Either may be
@@ -98,7 +104,8 @@ class Optimizer:
     slots: Mapping[str, Slot]
     learning_rate: optax.ScalarOrSchedule
     _: dataclasses.KW_ONLY
-    weight_decay: float | None = None
+    weight_decay: optax.ScalarOrSchedule | None = None
+    mask: Mask = None
     catch_up_decay: bool = False
     gradient_bounds: Bounds | None = None
     weight_bounds: Bounds | None = None
@@ -112,8 +119,9 @@ class Optimizer:
                 f"`slots` is {self.slots}, but must map names other than {_LAST_STEP!r} to "
                 "jsparse.train.Slot objects."
             )
-        if self.catch_up_decay and self.weight_decay is None:
-            raise ValueError("`catch_up_decay` is set, but there is no `weight_decay`. Give one.")
+        if self.weight_decay is None and (self.catch_up_decay or self.mask is not None):
+            name = "catch_up_decay" if self.catch_up_decay else "mask"
+            raise ValueError(f"`{name}` is set, but there is no `weight_decay`. Give one.")
         _check_bounds(self.gradient_bounds, "gradient_bounds")
         _check_bounds(self.weight_bounds, "weight_bounds")
 
@@ -136,12 +144,15 @@ class Optimizer:
     ) -> tuple[PyTree, State]:
         """optax's form of a step: from gradients to the changes, for `apply_updates`.
 
-        A sparse gradient gives an `IndexedSlices` with distinct ids. Writing those rows out takes
-        time and memory that `apply` saves. `params` may be left out if the change does not depend
-        on the weights. `extra_args` are ignored.
+        A sparse gradient gives an `IndexedSlices` with distinct ids. If the same `jit` only adds
+        it to `params`, the two fuse into what `apply` does. `params` may be left out if the change
+        does not depend on the weights. `extra_args` are ignored.
         """
         with use_implementation(self.implementation):
             return self._compiled_update(updates, state, params)
+
+    def __iter__(self) -> Iterator[Callable[..., PyTree]]:
+        return iter((self.init, self.update))
 
     @functools.cached_property
     def _compiled_init(self) -> Callable[..., State]:
@@ -153,7 +164,7 @@ class Optimizer:
 
     @functools.cached_property
     def _compiled_update(self) -> Callable[..., tuple[PyTree, State]]:
-        return jax.jit(self._update)
+        return as_update(self._update)
 
     def _init(self, params: PyTree) -> State:
         tables, tree = jax.tree.flatten(params, is_table)
@@ -180,24 +191,29 @@ class Optimizer:
         return state
 
     def _apply(self, grads: PyTree, state: State, params: SameTree) -> tuple[SameTree, State]:
-        return self._step(leaves.apply, lambda param: param, grads, state, params)
+        (params,), state = self._step(leaves.apply, lambda x: [x], 1, grads, state, params)
+        return params, state
 
-    def _update(self, grads: PyTree, state: State, params: PyTree) -> tuple[PyTree, State]:
-        if params is not None:
-            return self._step(leaves.find_change, leaves.no_change, grads, state, params)
-        stand_ins = jax.tree.map(lambda g: jnp.zeros(g.shape, g.dtype), grads, is_leaf=is_slices)
-        on_leaf = leaves.find_change_without_weights
-        return self._step(on_leaf, leaves.no_change, grads, state, stand_ins)
+    def _update(self, grads: PyTree, state: State, params: PyTree) -> tuple[PyTree, PyTree, State]:
+        on_leaf = leaves.change_without_weights if params is None else leaves.change
+        if params is None:
+            params = jax.tree.map(lambda g: jnp.zeros(g.shape, g.dtype), grads, is_leaf=is_slices)
+        with use_implementation(self.implementation):
+            (changes, params), state = self._step(
+                on_leaf, lambda x: [leaves.no_change(x), x], 2, grads, state, params
+            )
+        return changes, params, state
 
     def _step(
         self,
-        on_leaf: Callable[..., tuple[PyTree, list[Array]]],
-        on_idle_leaf: Callable[[Table | Array], PyTree],
+        on_leaf: Callable[..., tuple[PyTree, ...]],
+        on_idle_leaf: Callable[[Table | Array], list[PyTree]],
+        num_trees: int,
         grads: PyTree,
         state: State,
         params: PyTree,
-    ) -> tuple[PyTree, State]:
-        """Maps `on_leaf(update, param, its state, its gradient)`: a leaf and its new state."""
+    ) -> tuple[list[PyTree], State]:
+        """Maps `on_leaf(update, param, its state, its gradient)`: some leaves, then their state."""
         names = list(self._roles)
         if not isinstance(state, State) or state.slots.keys() != set(names):
             found = f"has slots {list(state.slots)}" if isinstance(state, State) else "is no State"
@@ -205,27 +221,33 @@ class Optimizer:
                 f"`state` {found}, but this optimiser needs a State with slots {names}. Make it "
                 "with this optimiser's `init`, and pass (grads, state, params) in that order."
             )
-        rate = self.learning_rate
-        rate = rate(state.count) if callable(rate) else rate
+        rate, decay = (
+            x(state.count) if callable(x) else x for x in (self.learning_rate, self.weight_decay)
+        )
         count = jnp.asarray(optax.safe_increment(state.count), np.int32)
         tree: TreeDef
         paths_and_params, tree = jax.tree.flatten_with_path(params, is_table)
-        others = map(tree.flatten_up_to, (grads, *map(state.slots.get, names)))
+        trees = (grads, *map(state.slots.get, names))
+        others = (self._decaying_leaves(params), *map(tree.flatten_up_to, trees))
         results: list[list[PyTree]] = []
-        for (path, param), grad, *own in zip(paths_and_params, *others, strict=True):
+        for (path, param), decays, grad, *own in zip(paths_and_params, *others, strict=True):
             if grad is None or not leaves.is_trained(param):
-                results.append([on_idle_leaf(param), *own])
+                results.append([*on_idle_leaf(param), *own])
                 continue
             grad = leaves.weights_of(grad)
             self._check_leaf(jax.tree_util.keystr(path), param, grad, own)
-            function = self._row_function(rate, count, accumulator_dtype(param.dtype))
+            own_decay = decay if decays else 0 if self.catch_up_decay else None
+            function = self._row_function(rate, own_decay, count, accumulator_dtype(param.dtype))
             is_random = self.stochastic_rounding and param.dtype.itemsize < 4
             clock = Clock(count, seed_for(count, len(results)) if is_random else None)
             update = RowUpdate(function, (Role.REAL, *self._roles.values()), clock)
-            new, own = on_leaf(update, param, own, grad if self.lazy else leaves.densified(grad))
-            results.append([new, *own])
-        first, *slots = (tree.unflatten([x[i] for x in results]) for i in range(1 + len(names)))
-        return first, State(count, dict(zip(names, slots, strict=True)))
+            *new, own = on_leaf(update, param, own, grad if self.lazy else leaves.densified(grad))
+            results.append([*new, *own])
+        new = [tree.unflatten([x[i] for x in results]) for i in range(num_trees + len(names))]
+        return new[:num_trees], State(count, dict(zip(names, new[num_trees:], strict=True)))
+
+    def _decaying_leaves(self, params: PyTree) -> list[bool]:
+        return leaves.spread_over(True if self.mask is None else self.mask, params, is_table)
 
     def _check_leaf(self, path: str, param: Table | Array, grad: object, own: list[Array]) -> None:
         leaves.check_gradient(grad, param, f"grads{path}", f"params{path}")
@@ -237,14 +259,16 @@ class Optimizer:
                     f"{wanted}. Make the state with `init`, from these parameters."
                 )
 
-    def _row_function(self, rate: Scalar, count: Array, dtype: np.dtype) -> RowFunction:
+    def _row_function(
+        self, rate: Scalar, decay: Scalar | None, count: Array, dtype: np.dtype
+    ) -> RowFunction:
         step = Step(jnp.asarray(rate, dtype), count.astype(dtype))
         if step.learning_rate.ndim:
             raise ValueError(f"`learning_rate` has shape {jnp.shape(rate)}, but must be a scalar.")
         function = as_row_function(self.rule, self.slots, step)
-        if self.weight_decay is not None:
-            decay = step.learning_rate * jnp.asarray(self.weight_decay, dtype)
-            function = with_decay(function, self.slots, decay, self.catch_up_decay)
+        if decay is not None:
+            lost = step.learning_rate * jnp.asarray(decay, dtype)
+            function = with_decay(function, self.slots, lost, self.catch_up_decay)
         return with_bounds(function, self.gradient_bounds, self.weight_bounds)
 
     @functools.cached_property

@@ -23,9 +23,9 @@ class Slot:
         per_row: Whether it holds one number for each row instead.
         decays: Whether weight decay shrinks it too. Set this if the rule derives the weights from
             the slot, as FTRL does, since decay would otherwise be undone at once.
-        dtype: An integer dtype, for a counter. The rule then sees and returns such integers, and
-            runs on the XLA kernels. By default the state is real: float32, or float64 for a table
-            of those.
+        dtype: How it is stored: by default as float32, or float64 for a table of those. The rule
+            sees other floats, such as bfloat16, in that default. It sees and returns integers as
+            they are, and then runs on the XLA kernels.
 
     Examples:
         >>> jsparse.train.rowwise_adagrad(0.1).slots
@@ -39,12 +39,11 @@ class Slot:
     dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
-        if self.dtype is None:
+        if self._role is Role.REAL:
             return
         if not jnp.issubdtype(self.dtype, jnp.integer):
             raise ValueError(
-                f"`dtype` is {np.dtype(self.dtype)}, but must be one of integers. Leave it out for "
-                "real numbers."
+                f"`dtype` is {np.dtype(self.dtype)}, but must be one of integers or real floats."
             )
         if self.decays or np.asarray(self.initial) % 1:
             raise ValueError(
@@ -54,7 +53,8 @@ class Slot:
 
     @property
     def _role(self) -> Role:
-        return Role.REAL if self.dtype is None else Role.INTEGER
+        is_real = self.dtype is None or jnp.issubdtype(self.dtype, jnp.floating)
+        return Role.REAL if is_real else Role.INTEGER
 
 
 class Step(NamedTuple):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from optax import ScalarOrSchedule
 
+from jsparse._core.aliases import DTypeLike
 from jsparse.train.optimizer import Optimizer, Options, rule_factory
 from jsparse.train.row_rule import RowState, Slot, Step
 
@@ -38,6 +39,8 @@ def sgd(
     learning_rate: ScalarOrSchedule,
     momentum: float | None = None,
     nesterov: bool = False,
+    *,
+    accumulator_dtype: DTypeLike | None = None,
     **options: Unpack[Options],
 ) -> Optimizer:
     """Gradient descent: `trace = momentum * trace + g; w -= learning_rate * trace`.
@@ -46,6 +49,7 @@ def sgd(
         learning_rate: A scalar or an optax schedule.
         momentum: The decay of the slot "trace". With None there is no slot.
         nesterov: Whether to step along `g + momentum * trace` instead.
+        accumulator_dtype: How "trace" is stored; see `Slot`.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
     Examples:
@@ -62,7 +66,8 @@ def sgd(
         direction = g + momentum * trace if nesterov else trace
         return w - step.learning_rate * direction, {"trace": trace}
 
-    return Optimizer(rule, {} if momentum is None else {"trace": Slot()}, learning_rate, **options)
+    slots = {} if momentum is None else {"trace": Slot(dtype=accumulator_dtype)}
+    return Optimizer(rule, slots, learning_rate, **options)
 
 
 @rule_factory
@@ -363,6 +368,7 @@ def rmsprop(
     *,
     centered: bool = False,
     momentum: float | None = None,
+    nesterov: bool = False,
     **options: Unpack[Options],
 ) -> Optimizer:
     """RMSProp: `w -= learning_rate * g / sqrt(nu + eps)`, where nu is the running mean of `g**2`.
@@ -374,6 +380,7 @@ def rmsprop(
         initial_scale: Where "nu" starts. TensorFlow 1 starts it at 1.
         centered: Whether to use the variance `nu - mu**2`, with "mu" the running mean of `g`.
         momentum: The decay of "trace", a running sum of the steps. With None there is no such slot.
+        nesterov: Whether that momentum is Nesterov's.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
     Examples:
@@ -390,7 +397,8 @@ def rmsprop(
             variance = jnp.maximum(variance - mu * mu, 0)  # Rounding can take it below zero.
         descent = step.learning_rate * g / jnp.sqrt(variance + _under_root(eps, g))
         if momentum is not None:
-            state["trace"] = descent = momentum * state["trace"] + descent
+            state["trace"] = trace = momentum * state["trace"] + descent
+            descent = descent + momentum * trace if nesterov else trace
         return w - descent, state
 
     slots = {"nu": Slot(initial_scale)}
@@ -407,6 +415,10 @@ def adam(
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
+    *,
+    eps_root: float | None = None,
+    mu_dtype: DTypeLike | None = None,
+    nesterov: bool = False,
     **options: Unpack[Options],
 ) -> Optimizer:
     """Lazy Adam: untouched rows do not move, and their moments "mu" and "nu" do not decay.
@@ -418,6 +430,9 @@ def adam(
         b1: The decay of the gradient's running mean.
         b2: The decay of the squared gradient's running mean.
         eps: Added to the root in the denominator.
+        eps_root: Added under that root.
+        mu_dtype: How "mu" is stored; see `Slot`.
+        nesterov: Whether to use Nesterov's momentum, as `optax.nadam` does.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
     Examples:
@@ -431,9 +446,15 @@ def adam(
         mu, nu = _average(state["mu"], g, b1), _average(state["nu"], g * g, b2)
         root = jnp.sqrt(1 - b2**step.count)
         rate = step.learning_rate * root / (1 - b1**step.count)
-        return w - rate * mu / (jnp.sqrt(nu) + _beside_root(eps * root, g)), {"mu": mu, "nu": nu}
+        direction = mu
+        if nesterov:  # The mean is corrected for the next step.
+            ahead = b1 * (1 - b1**step.count) / (1 - b1 ** (step.count + 1))
+            direction = ahead * mu + (1 - b1) * g
+        squares = nu if eps_root is None else nu + eps_root * root**2
+        w = w - rate * direction / (jnp.sqrt(squares) + _beside_root(eps * root, g))
+        return w, {"mu": mu, "nu": nu}
 
-    return Optimizer(rule, {"mu": Slot(), "nu": Slot()}, learning_rate, **options)
+    return Optimizer(rule, {"mu": Slot(dtype=mu_dtype), "nu": Slot()}, learning_rate, **options)
 
 
 @rule_factory
@@ -443,7 +464,10 @@ def adamw(
     b2: float = 0.999,
     eps: float = 1e-8,
     *,
-    weight_decay: float = 1e-4,
+    eps_root: float | None = None,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    nesterov: bool = False,
     **options: Any,
 ) -> Optimizer:
     """`adam`, with the weight decay that `optax.adamw` has by default.
@@ -453,8 +477,11 @@ def adamw(
         b1: The decay of the gradient's running mean.
         b2: The decay of the squared gradient's running mean.
         eps: Added to the root in the denominator.
+        eps_root: Added under that root.
+        mu_dtype: How "mu" is stored; see `Slot`.
         weight_decay: A touched row loses the fraction `learning_rate * weight_decay`.
-        **options: Catch-up decay, bounds and the other keyword arguments of `Optimizer`.
+        nesterov: Whether to use Nesterov's momentum, as `optax.nadam` does.
+        **options: The decay's `mask`, bounds and the other keyword arguments of `Optimizer`.
 
     Examples:
         >>> opt, table = jsparse.train.adamw(0.1, weight_decay=2.0), jnp.ones(3)
@@ -462,6 +489,7 @@ def adamw(
         >>> print(opt.apply(grads, opt.init(table), table)[0].round(2))
         [1.  0.7 1. ]
     """
+    options |= {"eps_root": eps_root, "mu_dtype": mu_dtype, "nesterov": nesterov}
     return adam(learning_rate, b1, b2, eps, weight_decay=weight_decay, **options)
 
 
@@ -471,6 +499,9 @@ def amsgrad(
     b1: float = 0.9,
     b2: float = 0.999,
     eps: float = 1e-8,
+    *,
+    eps_root: float | None = None,
+    mu_dtype: DTypeLike | None = None,
     **options: Unpack[Options],
 ) -> Optimizer:
     """`adam`, dividing by the largest bias-corrected "nu" so far, "nu_max", as optax does.
@@ -480,6 +511,8 @@ def amsgrad(
         b1: The decay of the gradient's running mean.
         b2: The decay of the squared gradient's running mean.
         eps: Added to the root in the denominator.
+        eps_root: Added under that root.
+        mu_dtype: How "mu" is stored; see `Slot`.
         **options: Weight decay, bounds and the other keyword arguments of `Optimizer`.
 
     Examples:
@@ -493,8 +526,9 @@ def amsgrad(
         mu, nu = _average(state["mu"], g, b1), _average(state["nu"], g * g, b2)
         nu_max = jnp.maximum(state["nu_max"], nu * (1 / (1 - b2**step.count)))
         rate = step.learning_rate / (1 - b1**step.count)
-        w = w - rate * mu / (jnp.sqrt(nu_max) + _beside_root(eps, g))
+        squares = nu_max if eps_root is None else nu_max + eps_root
+        w = w - rate * mu / (jnp.sqrt(squares) + _beside_root(eps, g))
         return w, {"mu": mu, "nu": nu, "nu_max": nu_max}
 
-    slots = {"mu": Slot(), "nu": Slot(), "nu_max": Slot()}
+    slots = {"mu": Slot(dtype=mu_dtype), "nu": Slot(), "nu_max": Slot()}
     return Optimizer(rule, slots, learning_rate, **options)

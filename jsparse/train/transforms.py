@@ -1,10 +1,10 @@
 """Norms, sums and updates of pytrees that hold `IndexedSlices`."""
 
-from typing import get_args
+import functools
+from typing import cast, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 
@@ -13,16 +13,15 @@ from jsparse._core.checks import require_choice
 from jsparse._core.mesh import vary_alike, varying_axes
 from jsparse._core.slices import IndexedSlices, is_slices
 from jsparse.autodiff.rewrite import gather_terms
-from jsparse.kernels.row_update.rule import Clock, Role, RowUpdate
+from jsparse.kernels.row_update.visit import addition, visit_rows
 from jsparse.ops.embedding.table import Table, is_table
-from jsparse.ops.tensor.ordering import coalesce
 from jsparse.train import leaves
 from jsparse.train.accumulation import Reduction
+from jsparse.train.interop import fitted_to_branch
 
 
-@jax.jit
 def apply_updates(params: SameTree, updates: PyTree) -> SameTree:
-    """Adds updates to parameters, like `optax.apply_updates`, but on the fused row update.
+    """Adds updates to parameters, like `optax.apply_updates`, and also to tables of any kind.
 
     Sums are taken in float32 or wider, and each parameter keeps its dtype.
 
@@ -43,13 +42,19 @@ def apply_updates(params: SameTree, updates: PyTree) -> SameTree:
     ) -> Table | Array:
         if change is None or not leaves.is_trained(param):
             return param
-        name = jax.tree_util.keystr(path)
-        leaves.check_gradient(change, param, f"updates{name}", f"params{name}")
-        clock = Clock(jnp.zeros((), np.int32), None)
-        addition = RowUpdate(lambda total, row: [row + total], (Role.REAL,), clock)
-        return leaves.apply(addition, param, [], change)[0]
+        if isinstance(change, IndexedSlices) and (known := change._known_sum) and known[0] is param:
+            return known[1]
+        return _add(param, change, jax.tree_util.keystr(path))
 
     return jax.tree.map_with_path(add, params, updates, is_leaf=is_table)
+
+
+@functools.partial(jax.jit, static_argnames="path")
+def _add(param: Table | Array, change: leaves.Gradient, path: str) -> Table | Array:
+    leaves.check_gradient(change, param, f"updates{path}", f"params{path}")
+    if isinstance(change, IndexedSlices) and not is_table(param):
+        return change._added_to(cast(Array, param))
+    return leaves.apply(addition(), param, [], change)[0]
 
 
 @jax.jit
@@ -65,11 +70,22 @@ def global_norm(updates: PyTree) -> Array:
         >>> print(jsparse.train.global_norm(grads))
         5.0
     """
-    parts = [leaves.widened(x) for x in jax.tree.leaves(updates, is_slices) if leaves.is_trained(x)]
+    parts = [x for x in jax.tree.leaves(updates, is_slices) if leaves.is_trained(x)]
     with jax.numpy_dtype_promotion("standard"):
         return jnp.asarray(
-            optax.tree.norm([coalesce(x).values if is_slices(x) else x for x in parts])
+            optax.tree.norm([_row_norms(x) if is_slices(x) else leaves.widened(x) for x in parts])
         )
+
+
+def _row_norms(slices: IndexedSlices) -> Array:
+    def report(total: Array, row: Array) -> list[Array]:
+        squares = jnp.sum((total * total.conj()).real)
+        # The root has no derivative at zero.
+        return [row, jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))]
+
+    unread = jnp.zeros(slices.shape, slices.dtype)
+    reading = addition()._replace(function=report, only_read=frozenset({0}))
+    return visit_rows(reading, [unread], slices._terms)[1][0]
 
 
 def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
@@ -104,7 +120,7 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
             wide = leaves.widened(x)
             return (wide * factor.astype(wide.dtype)).astype(jnp.result_type(x))
 
-        return jax.tree.map(scaled, updates, is_leaf=is_slices), state
+        return fitted_to_branch(jax.tree.map(scaled, updates, is_leaf=is_slices), updates), state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
 

@@ -75,7 +75,7 @@ def test_floats_are_not_cut_to_integers_in_silence():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dtype": np.float32}, "float32, but must be one of integers"),
+        ({"dtype": np.complex64}, "complex64, but must be one of integers"),
         ({"decays": True}, "`decays` is True, but .* cannot decay"),
         ({"initial": 0.5}, "`initial` is 0.5 .* starts at a whole number"),
     ],

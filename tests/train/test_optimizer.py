@@ -208,7 +208,7 @@ def test_optimisers_compare_by_value():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_rule_takes_and_passes_on_every_option(name):
-    options = {**ALL_OPTIONS, "lazy": False, "implementation": "xla"}
+    options = {**ALL_OPTIONS, "mask": True, "lazy": False, "implementation": "xla"}
     parameters = inspect.signature(Optimizer).parameters
     assert {k for k, x in parameters.items() if x.kind == x.KEYWORD_ONLY} == options.keys()
     assert Options.__annotations__.keys() == options.keys()

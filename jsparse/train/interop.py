@@ -1,0 +1,148 @@
+"""What makes sparse changes work, and work fast, in the hands of optax and Equinox."""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jsparse._core.aliases import PyTree, SameTree, TreeDef
+from jsparse._core.indexing import PADDING
+from jsparse._core.jaxprs import current_trace, is_closed_over
+from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
+
+# `step(grads, state, params, **extra_args)` gives the changes, the changed parameters and the new
+# state. Whichever of the first two goes unused costs nothing. `params` may be None.
+FullStep: TypeAlias = Callable[..., tuple[PyTree, PyTree, PyTree]]
+
+
+class Transformation(optax.GradientTransformationExtraArgs):
+    """optax's `init` and `update`, and the fused step `apply(grads, state, params)`."""
+
+    apply: Callable[..., tuple[PyTree, PyTree]]
+
+
+def as_transformation(init: Callable[[PyTree], PyTree], step: FullStep) -> Transformation:
+    transformation = Transformation(init, as_update(step))
+    transformation.apply = _jit_of_arrays(lambda *args, **extra: step(*args, **extra)[1:])
+    return transformation
+
+
+def as_update(step: FullStep) -> Callable[..., tuple[PyTree, PyTree]]:
+    """optax's `update`. Under `jit`, adding its result to `params` yields the fused step's."""
+    whole = _jit_of_arrays(step)
+    only_changes = _jit_of_arrays(lambda *args, **extra: step(*args, **extra)[::2])
+
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
+    ) -> tuple[PyTree, PyTree]:
+        _show_equinox_the_leaves()
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(params)):
+            changes, new_params, state = whole(updates, state, params, **extra_args)
+            _record_sums(changes, params, new_params)
+        else:
+            changes, state = only_changes(updates, state, params, **extra_args)
+        return fitted_to_branch(changes, updates), state
+
+    return update
+
+
+def by_path(tree: PyTree) -> dict[jax.tree_util.KeyPath, PyTree]:
+    """The leaves of a pytree, among which `IndexedSlices` count."""
+    return dict(jax.tree.leaves_with_path(tree, is_slices))
+
+
+def _jit_of_arrays(function: Callable[..., SameTree]) -> Callable[..., SameTree]:
+    """Like `jax.jit`, but leaves that are no numbers are static: models and optax have such."""
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def run(tree: TreeDef, others: tuple[Hashable, ...], arrays: list[Array | None]) -> SameTree:
+        leaves = [x if other is None else other for x, other in zip(arrays, others, strict=True)]
+        args, kwargs = tree.unflatten(leaves)
+        return function(*args, **kwargs)
+
+    def call(*args: PyTree, **kwargs: PyTree) -> SameTree:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        others = tuple(None if _is_numeric(x) else x for x in leaves)
+        return run(tree, others, [x if _is_numeric(x) else None for x in leaves])
+
+    return call
+
+
+def _is_numeric(leaf: object) -> bool:
+    is_number = isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
+    return is_number or isinstance(leaf, Array | np.ndarray | np.generic)
+
+
+def _record_sums(changes: PyTree, params: PyTree, new_params: PyTree) -> None:
+    old, new = by_path(params), by_path(new_params)
+    for path, change in by_path(changes).items():
+        if is_slices(change) and path in old:
+            vars(change)["_known_sum"] = (old[path], new[path])
+
+
+def _show_equinox_the_leaves() -> None:
+    """`equinox.apply_updates` would look for the parts of `IndexedSlices` inside the model's array.
+
+    It has no argument for what counts as a leaf, so its own test of that is replaced.
+    """
+    if module := sys.modules.get("equinox._update"):
+        vars(module)["_is_none"] = _is_one_update
+
+
+def _is_one_update(node: object) -> bool:
+    return node is None or is_slices(node)
+
+
+def fitted_to_branch(changes: SameTree, grads: PyTree) -> SameTree:
+    """Makes changes fit a `cond` whose other branch returns zeros like the gradient.
+
+    That is how `optax.apply_if_finite` calls us. A change needs a row for each id, which a pooled
+    lookup's gradient lacks. So that gradient is written out for the other branch, as dead code.
+    """
+    origins = {
+        path: grad._origin or grad
+        for path, grad in by_path(grads).items()
+        if is_slices(grad) and (grad._origin or is_closed_over(grad._leaves[1]))
+    }
+
+    def fit(path: jax.tree_util.KeyPath, change: PyTree) -> PyTree:
+        if path not in origins or not is_slices(change):
+            return change
+        origin = origins[path]
+        if _types(change) != _types(origin):
+            change = _written_out(change, max(change.capacity, origin.capacity), origin.dtype)
+        if _types(change) != _types(origin):
+            _write_out_in_next_branch(origin, change.capacity)
+        vars(change)["_origin"] = origin
+        return change
+
+    return jax.tree.map_with_path(fit, changes, is_leaf=is_slices) if origins else changes
+
+
+def _types(slices: IndexedSlices) -> list[object]:
+    return [None if x is None else (x.shape, x.dtype) for x in slices._leaves]
+
+
+def _written_out(slices: IndexedSlices, capacity: int, dtype: np.dtype) -> IndexedSlices:
+    more = [(0, capacity - slices.capacity)]
+    ids = jnp.pad(slices.indices, more, constant_values=PADDING)
+    values = jnp.pad(slices.values.astype(dtype), more + [(0, 0)] * (slices.ndim - 1))
+    return IndexedSlices._from_terms(RowTerms(ids, values), slices.shape)
+
+
+def _write_out_in_next_branch(grad: IndexedSlices, capacity: int) -> None:
+    this_branch = current_trace()
+
+    def flattened_as(own: IndexedSlices) -> IndexedSlices:
+        if current_trace() is this_branch:
+            return own
+        del vars(own)["_flattened_as"]
+        return _written_out(own, capacity, own.dtype) if is_closed_over(own._leaves[1]) else own
+
+    vars(grad)["_flattened_as"] = flattened_as
