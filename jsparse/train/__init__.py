@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING
 
 from jsparse.train.accumulation import Accumulator, AccumulatorState
+from jsparse.train.averaging import ema
 from jsparse.train.combined import Combined, CombinedState
 from jsparse.train.lazy_optax import lazy
+from jsparse.train.micro_batches import multi_steps
 from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.row_rule import Slot, Step
 from jsparse.train.rules import (
@@ -63,12 +65,14 @@ __all__ = [
     "amsgrad",
     "apply_updates",
     "clip_by_global_norm",
+    "ema",
     "ftrl",
     "global_norm",
     "init_table",
     "interleave",
     "keras_momentum",
     "lazy",
+    "multi_steps",
     "proximal_adagrad",
     "proximal_sgd",
     "rmsprop",

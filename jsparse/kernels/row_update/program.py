@@ -5,6 +5,7 @@ is computed once by XLA and enters the program as a scalar.
 """
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from jsparse._core.jaxprs import Equation, Jaxpr, Value, bind, evaluate_inlined,
 
 # The same limits stand in `rule.h`.
 _MOST_ARRAYS, _MOST_INSTRUCTIONS, _MOST_REGISTERS = 8, 128, 48
+# A higher power than this is quicker as such than as a product.
+_MOST_FACTORS = 8
 
 # In the order of `Op` in `rule.h`.
 Op = enum.IntEnum(
@@ -148,8 +151,11 @@ class _Translator:
             return self.emit(Op.DIVIDE, 1, self.emit(Op.SQRT, first))
         if name == "clamp":
             return self.emit(Op.MINIMUM, self.emit(Op.MAXIMUM, first, operands[1]), operands[2])
-        if name == "square" or (name == "integer_pow" and params["y"] == 2):
+        if name == "square":
             return self.emit(Op.MULTIPLY, first, first)
+        if name == "integer_pow" and 1 <= params["y"] <= _MOST_FACTORS:
+            multiply = functools.partial(self.emit, Op.MULTIPLY)
+            return functools.reduce(multiply, [self.node(first)] * params["y"])
         if name == "integer_pow":
             return self.emit(Op.POWER, first, params["y"])
         raise _UntranslatableError
