@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KERNEL_SOURCES := CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 # The CUDA kernels take minutes to compile, so they are built only where there is a GPU.
 CUDA ?= $(if $(shell command -v nvidia-smi),ON,OFF)
-BENCHMARKS := training matmul rules collection ops zero_skipping input linalg gcn
+BENCHMARKS := training matmul rules routes collection ops zero_skipping input linalg gcn
 
 # pip is told to write no bytecode, so Python must, or each test's subprocess parses JAX again.
 unexport PYTHONDONTWRITEBYTECODE

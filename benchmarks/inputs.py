@@ -1,12 +1,23 @@
 """Seeded inputs, as NumPy and SciPy arrays that every contender converts for itself."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
 import numpy as np
 import scipy.io
 import scipy.sparse
 
 ZIPF_EXPONENT = 1.05
+HEIGHT, BAGS, BAG_LENGTH = 2_000_000, 4096, 32
+NUM_BATCHES = 16
+
+
+class Problem(NamedTuple):
+    table: np.ndarray | jax.Array
+    batches: Sequence[np.ndarray]  # Each is [bags, length] ids.
+    targets: np.ndarray | jax.Array
 
 
 def zipf_ids(rng: np.random.Generator, num_ids: int, shape: int | tuple[int, ...]) -> np.ndarray:
@@ -14,6 +25,14 @@ def zipf_ids(rng: np.random.Generator, num_ids: int, shape: int | tuple[int, ...
     cumulative = np.cumsum(np.arange(1, num_ids + 1) ** -ZIPF_EXPONENT)
     ranks = np.searchsorted(cumulative, rng.uniform(0, cumulative[-1], shape))
     return rng.permutation(num_ids).astype(np.int32)[ranks]
+
+
+def make_problem(width: int, bags: int = BAGS, uniform: bool = False) -> Problem:
+    rng = np.random.default_rng(0)
+    shape = (NUM_BATCHES, bags, BAG_LENGTH)
+    ids = rng.integers(0, HEIGHT, shape, np.int32) if uniform else zipf_ids(rng, HEIGHT, shape)
+    table = 0.1 * rng.random((HEIGHT, width), np.float32)
+    return Problem(table, list(ids), rng.standard_normal((bags, width), np.float32))
 
 
 def random_matrix(

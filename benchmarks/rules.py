@@ -5,39 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from benchmarks import steps
 from benchmarks.arguments import parse_arguments
-from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE, Problem
+from benchmarks.inputs import BAG_LENGTH, BAGS, HEIGHT, Problem, make_problem
+from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE
 from benchmarks.timing import Row, print_table, race
-from benchmarks.training import ADAGRAD, BAG_LENGTH, BAGS, HEIGHT, make_problem, race_steps
+from benchmarks.training import ADAGRAD, race_steps
 from jsparse import train
 
 PENALTIES = {"l1": 1e-3, "l2": 1e-3}
 DECAY = {"weight_decay": 1e-2, "catch_up_decay": True}
 BOUNDS = {"gradient_bounds": (-1.0, 1.0), "weight_bounds": (-1.0, 1.0)}
 ROWWISE = train.rowwise_adagrad(LEARNING_RATE, eps=ADAGRAD_EPS)
-
-
-class ThroughUpdates:
-    """Takes an optax transformation's steps in optax's way."""
-
-    def __init__(self, transformation: Any) -> None:
-        self.init, self._update = transformation.init, transformation.update
-
-    def apply(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = self._update(grads, state, params)
-        return train.apply_updates(params, updates), state
-
-
-class Clipped:
-    """Clips the gradient, then takes Adagrad's fused step."""
-
-    init = ADAGRAD.init
-
-    def apply(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        return ADAGRAD.apply(train.clip_by_global_norm(1.0).update(grads, None)[0], state, params)
 
 
 RULES = {
@@ -58,13 +38,6 @@ RULES = {
     "adam": train.adam(LEARNING_RATE),
     "adamw": train.adamw(LEARNING_RATE),
     "amsgrad": train.amsgrad(LEARNING_RATE),
-}
-ROUTES = {
-    "adagrad, clipped": Clipped(),
-    "adagrad, update and apply_updates": ThroughUpdates(ADAGRAD),
-    "adagrad, clipped in optax.chain": ThroughUpdates(
-        optax.chain(train.clip_by_global_norm(1.0), ADAGRAD)
-    ),
 }
 
 
@@ -90,9 +63,6 @@ def rows(only: str) -> Iterator[Row]:
                 f"{passes:.0f} passes over a row, each {seconds['jsparse'] / expected:.2f}x as long"
             )
             yield Row(work, seconds, note=note)
-    for work, optimizer in ROUTES.items():
-        if only in work:
-            yield Row(work, against_adagrad(optimizer))
     if only in (work := "adagrad, bfloat16 with stochastic rounding"):
         narrow = problem._replace(table=problem.table.astype(jnp.bfloat16))
         rounding = train.adagrad(LEARNING_RATE, stochastic_rounding=True)

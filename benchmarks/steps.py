@@ -6,7 +6,7 @@ of the table and takes the next batch at each call, so that no step finds its ro
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,17 +16,12 @@ import optax
 import torch
 
 import jsparse
+from benchmarks.inputs import Problem
 
 LEARNING_RATE = 0.01
 ADAGRAD_EPS = 0.1  # Large enough that a first step depends on the gradient's size.
 # PyTorch adds eps before it corrects the bias, so at the first step this equals its ADAGRAD_EPS.
 ADAM_EPS = ADAGRAD_EPS / (1 - 0.999) ** 0.5
-
-
-class Problem(NamedTuple):
-    table: np.ndarray | jax.Array
-    batches: Sequence[np.ndarray]  # Each is [bags, length] ids.
-    targets: np.ndarray | jax.Array
 
 
 class Trainer(NamedTuple):

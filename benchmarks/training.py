@@ -15,21 +15,11 @@ from jax.experimental.sparse import BCSR
 import jsparse
 from benchmarks import steps
 from benchmarks.arguments import parse_arguments
-from benchmarks.inputs import zipf_ids
-from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE, Problem, Trainer
+from benchmarks.inputs import BAG_LENGTH, BAGS, HEIGHT, Problem, make_problem
+from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE, Trainer
 from benchmarks.timing import Row, print_table, race, require_equal, traffic
 
-HEIGHT, BAGS, BAG_LENGTH = 2_000_000, 4096, 32
-NUM_BATCHES = 16
 ADAGRAD = jsparse.train.adagrad(LEARNING_RATE, 0.0, ADAGRAD_EPS)
-
-
-def make_problem(width: int, bags: int = BAGS, uniform: bool = False) -> Problem:
-    rng = np.random.default_rng(0)
-    shape = (NUM_BATCHES, bags, BAG_LENGTH)
-    ids = rng.integers(0, HEIGHT, shape, np.int32) if uniform else zipf_ids(rng, HEIGHT, shape)
-    table = 0.1 * rng.random((HEIGHT, width), np.float32)
-    return Problem(table, list(ids), rng.standard_normal((bags, width), np.float32))
 
 
 def race_steps(problem: Problem, trainers: Mapping[str, Trainer]) -> dict[str, float]:
