@@ -106,8 +106,8 @@ def _use(operation: Operation, position: int, uses: dict[Value, Uses]) -> tuple[
     elif len(own.shape) == 1 and any(x.source and x.source.name == "dot_general" for x in operands):
         keeps_rows = False  # It is a layer's bias.
     else:
-        keeps_rows = (
-            name in ("concatenate", "pad", "slice") or results[:1] and results[0].shape == own.shape
+        keeps_rows = name in ("concatenate", "pad", "slice") or (
+            results[:1] and results[0].shape == own.shape
         )
     return "whole", results[:1] if keeps_rows else []
 

@@ -7,7 +7,7 @@ import jax
 
 from jsparse._core.aliases import PyTree
 from jsparse._core.dataflow import Operation
-from jsparse._core.jaxprs import calling_functions, describe
+from jsparse._core.jaxprs import describe, frames_of
 
 _ELSEWHERE = (
     "With optax.partition, keep it for the dense parameters and give the tables another, such as "
@@ -50,7 +50,7 @@ _UPDATE_FUNCTION = re.compile(r"_?(\w+)\.<locals>\.(update|update_fn)\b")
 
 
 def refuse(operation: Operation, table: str, reason: str) -> NoReturn:
-    matches = map(_UPDATE_FUNCTION.match, calling_functions(operation.origin))
+    matches = (_UPDATE_FUNCTION.match(x.function) for x in frames_of(operation.origin))
     name = next((x[1] for x in matches if x), "")
     if name not in _SUBSTITUTES:
         reason += f", in {describe(operation.origin)}"
