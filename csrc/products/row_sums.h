@@ -81,6 +81,7 @@ struct RowSums {
   int64_t x_rows;
   int64_t width;
   Accumulator<T>* partials;  // [row_offsets.NumPieces(), width]
+  bool is_rounded = false;   // Whether a float32 `x` is read as bfloat16. Only the CPU can.
 
   JSPARSE_INLINE Accumulator<T> Weight(int64_t entry) const {
     if (!weights) return 1;

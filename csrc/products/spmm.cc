@@ -6,6 +6,7 @@
 namespace jsparse {
 namespace {
 
+template <bool kIsRounded>
 ffi::Error Spmm(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buffer slots, Buffer weights,
                 Buffer x, Output partials, int64_t piece_length, Output out) {
   const bool is_bfloat16 = out->element_type() == ffi::BF16;
@@ -13,7 +14,8 @@ ffi::Error Spmm(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buffer slo
   char* const out_bytes = Data<char>(*out);
   AskForHugePages({*out});
   const RowSumOperands operands{offsets, sources, slots, weights, x, *partials, piece_length};
-  return operands.Dispatch([&](const auto& sums) {
+  return operands.Dispatch([&](auto sums) {
+    sums.is_rounded = kIsRounded;
     DispatchIsa([&](auto loops) {
       SumPieces(pool, loops, sums);
       const RowTasks tasks(sums.row_offsets, sums.width, /*cost_per_row=*/1);
@@ -28,6 +30,7 @@ ffi::Error Spmm(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buffer slo
 
 }  // namespace
 
-JSPARSE_HANDLER(jsparse_spmm, Spmm, BindSpmm(BindThreadPool()));
+JSPARSE_HANDLER(jsparse_spmm, Spmm<false>, BindSpmm(BindThreadPool()));
+JSPARSE_HANDLER(jsparse_spmm_rounded, Spmm<true>, BindSpmm(BindThreadPool()));
 
 }  // namespace jsparse

@@ -10,6 +10,14 @@ namespace {
 // Sums of more vectors than this would spill out of the registers.
 constexpr int kMaxVectors = kVectorBytes == 64 ? 16 : 8;
 
+// The nearest bfloat16 of each lane, as `Narrow` gives it.
+template <int kLanes>
+JSPARSE_INLINE Vector<float, kLanes> Rounded(Vector<float, kLanes> x) {
+  const auto bits = BitCast<Vector<uint32_t, kLanes>>(x);
+  const Vector<uint32_t, kLanes> nearest = (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u;
+  return x == x ? BitCast<Vector<float, kLanes>>(nearest) : x;
+}
+
 // The sum of one row over kVectors vectors of columns.
 template <int kLanes, int kVectors, typename Real>
 struct ColumnSum {
@@ -20,10 +28,14 @@ struct ColumnSum {
     return vector + 1 < kVectors ? vector * kLanes : last;
   }
 
-  template <typename T>
+  template <bool kIsRounded = false, typename T>
   JSPARSE_INLINE void Add(Real weight, const T* row) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kVectors; ++i) vectors[i] += weight * Load<kLanes>(row + Start(i));
+    for (int i = 0; i < kVectors; ++i) {
+      auto term = Load<kLanes>(row + Start(i));
+      if constexpr (kIsRounded) term = Rounded<kLanes>(term);
+      vectors[i] += weight * term;
+    }
   }
 
   template <typename T>
@@ -34,7 +46,7 @@ struct ColumnSum {
 };
 
 // Not inlined into its dispatch, where the inner loop would be short of registers.
-template <int kLanes, int kVectors, typename T, typename Index>
+template <int kLanes, int kVectors, bool kIsRounded, typename T, typename Index>
 __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range rows, Range columns,
                                           Destination out) {
   using Real = Accumulator<T>;
@@ -63,7 +75,7 @@ __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range ro
       }
       const int64_t source = sums.sources[k];
       if (__builtin_expect(InRange(source, sums.x_rows), true)) {
-        sum.Add(weight, reinterpret_cast<const T*>(x + source * row_bytes));
+        sum.template Add<kIsRounded>(weight, reinterpret_cast<const T*>(x + source * row_bytes));
       }
     };
     if (sums.row_offsets.IsLong(entries)) {
@@ -123,7 +135,7 @@ JSPARSE_INLINE void DispatchCount(int64_t count, Run&& run) {
 template <typename T, typename Index>
 void SumAllColumns(const RowSums<T, Index>& sums, Range rows, Destination out) {
   if constexpr (std::is_floating_point_v<T>) {
-    if (sums.width == 1 && sums.weights && !sums.slots && !out.is_bfloat16) {
+    if (sums.width == 1 && sums.weights && !sums.slots && !out.is_bfloat16 && !sums.is_rounded) {
       return SumNumbers(sums, rows, static_cast<T*>(out.data));
     }
   }
@@ -133,7 +145,11 @@ void SumAllColumns(const RowSums<T, Index>& sums, Range rows, Destination out) {
     for (int64_t first = 0; first < sums.width; first += kMost * kLanes) {
       const Range columns{Min(first, sums.width - kLanes), Min(first + kMost * kLanes, sums.width)};
       DispatchCount<kMost>(CeilDiv(columns.size(), kLanes), [&](auto vectors) {
-        SumColumns<kLanes, decltype(vectors)::value>(sums, rows, columns, out);
+        constexpr int kVectors = decltype(vectors)::value;
+        if constexpr (std::is_same_v<T, float>) {
+          if (sums.is_rounded) return SumColumns<kLanes, kVectors, true>(sums, rows, columns, out);
+        }
+        SumColumns<kLanes, kVectors, false>(sums, rows, columns, out);
       });
     }
   });

@@ -11,7 +11,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jsparse._core.aliases import PyTree, SameTree
 from jsparse._core.mesh import varying_axes
@@ -32,6 +32,16 @@ def after(reads: PyTree, values: SameTree) -> SameTree:
         return never(jnp.asarray(sum(x for x in totals if varying_axes(x) <= axes), np.float32))
 
     return jax.tree.map(lambda x: jnp.where(gate(varying_axes(x)), jnp.zeros_like(x), x), values)
+
+
+def is_widened_in_loops(dtype: np.dtype) -> bool:
+    """Whether XLA, on a CPU, converts all of an array that a loop reads a few rows of."""
+    return dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11)
+
+
+def kept_narrow(x: Array, ids: Array) -> tuple[Array, Array]:
+    """The same arrays, tied together so that XLA cannot move a widening of `x` out of a loop."""
+    return lax.optimization_barrier((x, ids)) if is_widened_in_loops(x.dtype) else (x, ids)
 
 
 def _is_pending(x: object) -> bool:

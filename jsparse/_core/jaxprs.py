@@ -7,11 +7,12 @@ primitive that holds one and is in none of the sets below is reported.
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, take_current_trace
@@ -179,11 +180,17 @@ def inlinable_jaxprs(equation: Equation) -> list[AnyJaxpr]:
     return found if equation.primitive.name in _CALLS | _CALLS_WITH_DERIVATIVES else []
 
 
+def at_source_of(equation: Equation) -> AbstractContextManager[None]:
+    """Within it, new operations have the equation's line of the source, and its scopes."""
+    source = equation.source_info
+    scopes = source_info_util.current_name_stack() + source.name_stack
+    return source_info_util.user_context(source.traceback, name_stack=scopes)
+
+
 def bind(equation: Equation, operands: Sequence[Value], **changed: object) -> list[Array]:
     """Runs an equation, with some of its parameters changed. It keeps its line of the source."""
-    primitive, source = equation.primitive, equation.source_info
-    scopes = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=scopes):
+    primitive = equation.primitive
+    with at_source_of(equation):
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changed))
     return list(results) if primitive.multiple_results else [results]
 
@@ -194,16 +201,92 @@ def bind_unsharded(equation: Equation, operands: Sequence[Value]) -> list[Array]
     return bind(equation, operands, **dict.fromkeys(shardings))
 
 
-def call_instead(
-    equation: Equation, function: Callable[..., SameTree], *operands: Array
-) -> SameTree:
-    """Runs a call, such as that of `jax.checkpoint`, on `function` in place of its own jaxpr."""
-    (own,) = sub_jaxprs(equation)
-    (name,) = (name for name, x in equation.params.items() if x is own)
+def is_inlined(equation: Equation) -> bool:
+    """Whether it is a plain call. A checkpoint has a barrier that prevents reuse."""
+    return equation.primitive.name in _CALLS - {"remat2"}
+
+
+def whole_operands(equation: Equation) -> list[int | None]:
+    """For each input of its rewritable jaxprs, the operand that it always equals, if any."""
+    name, positions = equation.primitive.name, range(len(equation.invars))
+    if name == "scan":
+        constants, _ = count_scan_operands(equation)
+        return [i if i < constants else None for i in positions]
+    if name == "shard_map":
+        return [None if any(equation.params["in_specs"][i]) else i for i in positions]
+    return list(positions[name == "cond" :])
+
+
+def forwarded_operands(equation: Equation) -> dict[int, int]:
+    """For results of a `cond` that each branch takes from one operand or leaves unset, that operand.
+
+    This is how jax 0.10 hands a table from a branch to its backward pass, and it costs a copy.
+    """
+    if equation.primitive.name != "cond":
+        return {}
+    sources: list[set[int | None]] = [set() for _ in equation.outvars]
+    for jaxpr, _ in map(opened, sub_jaxprs(equation)):
+        positions, unset = {x: i + 1 for i, x in enumerate(jaxpr.invars)}, set()
+        for own in jaxpr.eqns:
+            name, read = own.primitive.name, [x for x in own.invars if isinstance(x, Var)]
+            if name == "empty2" or (name == "broadcast_in_dim" and unset.intersection(read)):
+                unset.update(own.outvars)
+        for found, x in zip(sources, jaxpr.outvars, strict=True):
+            if isinstance(x, Literal) or x not in unset:
+                found.add(None if isinstance(x, Literal) else positions.get(x))
+    only = {i: found.pop() for i, found in enumerate(sources) if len(found) == 1}
+    return {i: operand for i, operand in only.items() if operand is not None}
+
+
+def run_instead(
+    equation: Equation,
+    bodies: Sequence[Callable[..., tuple[list[Array], SameTree]]],
+    operands: Sequence[Array],
+    shared: PyTree,
+) -> tuple[list[Array], SameTree]:
+    """Runs an equation with `bodies` in place of its rewritable jaxprs.
+
+    Each is `body(shared, *inputs) -> (results, extras)`. A loop stacks the extras of its steps.
+    Those of all branches must have one type, and those of all devices one value.
+    """
+    name, params, body = equation.primitive.name, equation.params, bodies[0]
+    if is_inlined(equation):
+        return body(shared, *operands)
+    if name == "cond":
+        return lax.switch(operands[0], bodies, shared, *operands[1:])
+    if name == "scan":
+        return _scan_instead(equation, functools.partial(body, shared), list(operands))
+    if name == "shard_map":
+        return jax.shard_map(
+            body,
+            mesh=params["mesh"],
+            in_specs=(jax.P(), *params["in_specs"]),
+            out_specs=(list(params["out_specs"]), jax.P()),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )(shared, *operands)
     # Under `jit`, the function's constants stay inside it.
-    closed, shape = jax.make_jaxpr(jax.jit(function), return_shape=True)(*operands)
-    results = bind(equation, operands, **{name: opened(closed)[0]})
+    closed, shape = jax.make_jaxpr(jax.jit(body), return_shape=True)(shared, *operands)
+    added, barriers = jax.tree.leaves(shared), params["prevent_cse"]
+    if isinstance(barriers, tuple):
+        barriers = (any(barriers),) * len(added) + barriers
+    results = bind(equation, [*added, *operands], jaxpr=opened(closed)[0], prevent_cse=barriers)
     return jax.tree.unflatten(jax.tree.structure(shape), results)
+
+
+def _scan_instead(
+    equation: Equation, body: Callable[..., tuple[list[Array], SameTree]], operands: list[Array]
+) -> tuple[list[Array], SameTree]:
+    num_constants, num_carries = count_scan_operands(equation)
+    constants, rest = operands[:num_constants], operands[num_constants:]
+
+    def step(carry: list[Array], inputs: list[Array]) -> tuple[list[Array], PyTree]:
+        results, extras = body(*constants, *carry, *inputs)
+        return results[:num_carries], (results[num_carries:], extras)
+
+    options = {key: equation.params[key] for key in ("length", "reverse", "unroll")}
+    carry, (outputs, extras) = lax.scan(step, rest[:num_carries], rest[num_carries:], **options)
+    return carry + outputs, extras
 
 
 def evaluate(
@@ -248,11 +331,37 @@ def live_part(jaxpr: Jaxpr) -> Jaxpr:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, so that Python sees no values."""
+    probe = lax.full((), 0, np.int32) + np.int32(0)
+    return isinstance(probe, jax.core.Tracer) and probe.to_concrete_value() is None
+
+
+def trace_live_code(
+    function: Callable[[], SameTree],
+) -> tuple[Jaxpr, list[Array], Callable[[Sequence[Array]], SameTree]]:
+    """The jaxpr of a function's traced results, its constants, and how to rebuild all results.
+
+    Other leaves, such as strings and concrete arrays, stay as they are.
+    """
+    kept: list[PyTree] = []
+
+    def traced_leaves() -> list[Array]:
+        leaves, tree = jax.tree.flatten(function())
+        kept.extend([tree, *(None if isinstance(x, jax.core.Tracer) else x for x in leaves)])
+        return [x for x in leaves if isinstance(x, jax.core.Tracer)]
+
+    def rebuild(results: Sequence[Array]) -> SameTree:
+        (tree, *leaves), new = kept, iter(results)
+        return tree.unflatten([next(new) if x is None else x for x in leaves])
+
+    return *without_dead_equations(*trace(traced_leaves)), rebuild
+
+
 def without_dead_code(function: Callable[[], SameTree]) -> SameTree:
     """Calls a function, but computes nothing that its results do not need, outside `jit` too."""
-    closed, shape = jax.make_jaxpr(function, return_shape=True)()
-    results = as_function(*without_dead_equations(*opened(closed)))()
-    return jax.tree.unflatten(jax.tree.structure(shape), results)
+    jaxpr, constants, rebuild = trace_live_code(function)
+    return rebuild(as_function(jaxpr, constants)())
 
 
 def without_dead_equations(jaxpr: Jaxpr, constants: Sequence[Array]) -> tuple[Jaxpr, list[Array]]:
@@ -326,6 +435,20 @@ def count_scan_operands(equation: Equation) -> tuple[int, int]:
 
     carries = unstacked(equation.outvars, body.outvars)
     return unstacked(equation.invars, body.invars) - carries, carries
+
+
+def takes_whole_rows(equation: Equation) -> bool:
+    """For a slice, whether it cuts only along the first axis."""
+    before, after = type_of(equation.invars[0]).shape, type_of(equation.outvars[0]).shape
+    return bool(before) and before[1:] == after[1:]
+
+
+def gather_height(equation: Equation) -> int | None:
+    """The number of rows that each index reads, or None unless they are whole rows."""
+    numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
+    if numbers.operand_batching_dims or 0 not in numbers.start_index_map:
+        return None
+    return sizes[0] if tuple(sizes[1:]) == type_of(equation.invars[0]).shape[1:] else None
 
 
 def scatter_height(equation: Equation) -> int | None:

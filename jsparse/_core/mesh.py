@@ -107,6 +107,15 @@ def varying_axes(x: Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def placed_as(x: Array, model: jax.core.ShapedArray) -> Array:
+    """`x`, split as this type is, and in `shard_map` varying as it does."""
+    missing = tuple(sorted(model.manual_axis_type.varying - varying_axes(x)))
+    x = lax.pcast(x, missing, to="varying") if missing else x
+    if explicit_mesh(model) and not explicit_mesh(x):
+        return jax.reshard(x, model.sharding)
+    return split_as(x, *axes_of(model))
+
+
 def vary_alike(arrays: Sequence[Array]) -> list[Array]:
     """In `shard_map` operands must vary alike. The cast transposes to the sum that is needed."""
     axes = frozenset().union(*map(varying_axes, arrays))

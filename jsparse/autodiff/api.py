@@ -12,10 +12,11 @@ from jax import Array
 from jsparse._core.aliases import PyTree, TreeDef
 from jsparse._core.dependencies import after
 from jsparse._core.indexing import accumulator_dtype
-from jsparse._core.jaxprs import AnyJaxpr, describe, without_dead_code
+from jsparse._core.jaxprs import describe, is_staging, trace, without_dead_code
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
 from jsparse._core.strings import is_sparse
 from jsparse.autodiff.analysis import Analyses, Analysis
+from jsparse.autodiff.deferral import with_deferred_changes
 from jsparse.autodiff.module_state import call_without_losing_state, without_parameters
 from jsparse.autodiff.rewrite import evaluate_with_parts
 
@@ -35,9 +36,10 @@ def value_and_grad(
     """`jax.value_and_grad`, but a table that is only looked up gets an `IndexedSlices`.
 
     Lookups are jsparse's own, `table[ids]`, `jnp.take`, and so Flax's and Equinox's layers, also
-    inside `jit`, `scan`, `vmap`, `remat` and `cond`. An array that is used in any other way gets
-    JAX's dense gradient, and one that is not used gets slices without rows. A `SparseTensor` gets
-    a tensor of the same slots, with the gradient of its values.
+    inside `jit`, `scan`, `vmap`, `remat` and `cond`. The table may first be cast, scaled by a
+    scalar or sliced; under `jit` that is then done only to the rows that are read. An array that is
+    used in any other way gets JAX's dense gradient, and one that is not used gets slices without
+    rows. A `SparseTensor` gets a tensor of the same slots, with the gradient of its values.
 
     Args:
         fun: A function that returns a scalar, or `(scalar, aux)`.
@@ -47,7 +49,8 @@ def value_and_grad(
         allow_int: Whether integer leaves are allowed. Their gradients have dtype float0.
         require_sparse: Which gradients must be sparse: a boolean, a pytree of booleans that is a
             prefix of the gradient's, or a function from the differentiated arguments to one. If
-            such a gradient is dense, a `ValueError` names the operation that made it so.
+            such a gradient is dense, or has every row of a slice that is as large as a table, a
+            `ValueError` names the operation that made it so.
 
     Examples:
         >>> params = {"table": jnp.ones((1000, 2)), "w": jnp.ones(2)}
@@ -62,8 +65,7 @@ def value_and_grad(
     is_single = not isinstance(argnums, Sequence)
     numbers = [operator.index(x) for x in ([argnums] if is_single else argnums)]  # type: ignore
 
-    @functools.wraps(fun)
-    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
+    def differentiate(args: Sequence[PyTree], kwargs: PyTree, is_eager: bool) -> PyTree:
         positions = argument_positions(numbers, len(args))
         chosen = tuple(args[i] for i in positions)
         params = chosen[0] if is_single else chosen
@@ -92,21 +94,24 @@ def value_and_grad(
         value, pullback, aux = jax.vjp(of_arrays, *arrays, has_aux=True)
         _check_output(value, holomorphic)
 
-        backward = jax.make_jaxpr(lambda: pullback(jnp.ones_like(value)))()
-        analyses = Analyses()
-        analysis = analyses.of(backward)
+        backward, constants = trace(lambda: pullback(jnp.ones_like(value)))
+        analysis = Analyses().of(backward)
         forms = zip(analysis.out_forms, leaves, strict=True)
         sparse = [i for i, (form, x) in enumerate(forms) if form == () and not is_sparse(x)]
         for i, is_required in enumerate(_flags(require_sparse, params)):
-            if is_required and i not in sparse and not is_sparse(leaves[i]):
-                raise ValueError(_explain_density(analysis, i, names[i]))
+            if is_required and not is_sparse(leaves[i]):
+                _require_sparse(analysis, i, names[i])
+        others = value, without_parameters(aux, arrays)
+        run = functools.partial(_sparse_backward, analysis, constants, sparse, others)
         # Outside `jit`, this is what keeps the dense gradients from being computed.
-        gradients = without_dead_code(
-            lambda: _sparse_backward(
-                backward, sparse, analyses, (value, without_parameters(aux, arrays))
-            )
-        )
+        gradients = without_dead_code(run) if is_eager else run()
         return (value, aux) if has_aux else value, with_arrays(gradients)
+
+    @functools.wraps(fun)
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        if not is_staging():  # The loss may branch on values, so it must run as it is written.
+            return differentiate(args, kwargs, is_eager=True)
+        return with_deferred_changes(lambda: differentiate(args, kwargs, is_eager=False))
 
     return wrapped
 
@@ -191,22 +196,30 @@ def _flags(require_sparse: PyTree, params: PyTree) -> list[bool]:
     ]
 
 
-def _explain_density(analysis: Analysis, position: int, name: str) -> str:
-    equation = analysis.culprit(analysis.jaxpr.outvars[position])
-    cause = "it is used whole"
-    if equation is not None:
-        cause = f"its backward pass has the operation {describe(equation)}"
-    return (
-        f"The gradient of {name} is required to be sparse, but is dense: {cause}. Only read "
-        "whole rows of a table; regularise through the optimiser, or on the looked-up rows."
+def _require_sparse(analysis: Analysis, position: int, name: str) -> None:
+    gradient = analysis.jaxpr.outvars[position]
+    if analysis.form(gradient) != ():
+        cause = "is dense: it is used whole"
+        if (equation := analysis.culprit(gradient)) is not None:
+            cause = f"is dense: its backward pass has the operation {describe(equation)}"
+    elif (equation := analysis.large_slice(gradient)) is not None:
+        cause = (
+            "has every row of a slice that is as large as a table: its backward pass has the "
+            f"operation {describe(equation)}"
+        )
+    else:
+        return
+    raise ValueError(
+        f"The gradient of {name} is required to be sparse, but {cause}. Only read whole rows of a "
+        "table; regularise through the optimiser, or on the looked-up rows."
     )
 
 
 @jax.named_scope(BACKWARD_SCOPE)
 def _sparse_backward(
-    backward: AnyJaxpr, sparse: list[int], analyses: Analyses, others: PyTree
+    analysis: Analysis, constants: Sequence[Array], sparse: list[int], others: PyTree
 ) -> list[Array | IndexedSlices]:
-    gradients, parts = evaluate_with_parts(backward, sparse, analyses)
+    gradients, parts = evaluate_with_parts(analysis, constants, sparse, {})
     terms = {i: _merged(own, gradients[i]) for i, own in zip(sparse, parts, strict=True)}
     dense = [x for i, x in enumerate(gradients) if i not in terms]
     # An update in place needs the ids, so it then waits for every read of its table.

@@ -4,7 +4,6 @@ The dense values are still traced. Those that nothing else needs are dead code a
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,55 +11,79 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.aliases import PyTree
-from jsparse._core.indexing import PADDING, as_indices, in_range
+from jsparse._core.aliases import PyTree, Shape
+from jsparse._core.indexing import PADDING, accumulator_dtype, in_range
 from jsparse._core.jaxprs import (
-    AnyJaxpr,
     Equation,
     Variable,
     bind,
-    call_instead,
-    count_scan_operands,
     evaluate,
     opened,
     rewritable_jaxprs,
+    run_instead,
     scatter_height,
     type_of,
 )
-from jsparse._core.mesh import MeshAxes, whole
-from jsparse._core.slices import RowTerms
-from jsparse.autodiff.analysis import RESHAPES, SPMM, SUMS_OVER_DEVICES, Analyses
-from jsparse.kernels.products.kernel import spmm
+from jsparse._core.mesh import MeshAxes, placed_as, whole
+from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
+from jsparse.autodiff.analysis import RESHAPES, SCALINGS, SPMM, SUMS_OVER_DEVICES, Analysis
+from jsparse.autodiff.selections import PLACEMENTS, rows_in_array, rows_of_windows
+from jsparse.autodiff.views import is_worth_reading_by_row
+from jsparse.kernels.products.kernel import sddmm, spmm
 from jsparse.kernels.products.pattern import Pattern, fold_batch
+from jsparse.ops.tensor.ordering import coalesce
 
 Parts = list[RowTerms]
 Evaluated = tuple[list[Array], list[Parts]]
 
 
 def evaluate_with_parts(
-    closed: AnyJaxpr, wanted: Sequence[int], analyses: Analyses, *inputs: Array
+    analysis: Analysis,
+    constants: Sequence[Array],
+    wanted: Sequence[int],
+    given: dict[int, Parts],
+    *inputs: Array,
 ) -> Evaluated:
-    """A jaxpr's outputs, and the parts of each `wanted` one, less what the inputs add to it."""
-    jaxpr, constants = opened(closed)
-    analysis = analyses.of(jaxpr)
-    needed = {jaxpr.outvars[i] for i in wanted}
+    """A jaxpr's outputs, and the parts of each `wanted` one.
+
+    They lack what the inputs add, but for those whose parts are `given`, by position.
+    """
+    jaxpr = analysis.jaxpr
+    needed = {jaxpr.outvars[i] for i in wanted} | {x for x, _ in analysis.dots.values()}
+
+    def is_entered(equation: Equation) -> bool:
+        is_needed = not needed.isdisjoint(equation.outvars)
+        return any(is_needed or inner.has_dots for inner in analysis.inside(equation))
+
     for equation in reversed(jaxpr.eqns):
+        if is_entered(equation):
+            needed.update(analysis.passed_inside(equation).values())
         for result in needed.intersection(equation.outvars):
             needed.update(analysis.addends[result])
-    parts: dict[Variable, Parts] = {x: [] for x in jaxpr.invars}
+    parts: dict[Variable, Parts] = {x: given.get(i, []) for i, x in enumerate(jaxpr.invars)}
+    factors = {x for _, x in analysis.dots.values()}
+    values: dict[Variable, Array] = {}
 
     def run(equation: Equation, operands: list[Array]) -> list[Array]:
         positions = [i for i, x in enumerate(equation.outvars) if x in needed]
+        if factors and equation.primitive.name == "mul":
+            pairs = zip(equation.invars, operands, strict=True)
+            values.update((x, value) for x, value in pairs if type_of(x).ndim and x in factors)
         with equation.ctx.manager:
-            if positions and rewritable_jaxprs(equation):
-                results, new_parts = _evaluate_nested(equation, positions, analyses, operands)
+            if is_entered(equation):
+                passed = {i: parts[x] for i, x in analysis.passed_inside(equation).items()}
+                results, new = _evaluate_nested(equation, analysis, positions, passed, operands)
             else:
-                results = bind(equation, operands)
-                new_parts = [_placed_rows(equation, operands) for _ in positions]
-            for position, new in zip(positions, new_parts, strict=True):
+                results, new = bind(equation, operands), [[] for _ in positions]
+            for position, own in zip(positions, new, strict=True):
                 result = equation.outvars[position]
-                inherited = [part for x in analysis.addends[result] for part in parts[x]]
-                parts[result] = [_transformed(equation, operands, p) for p in inherited] + new
+                addends = analysis.addends[result]
+                inherited = _transformed(equation, operands, [p for x in addends for p in parts[x]])
+                is_shifted = bool(addends) and equation.primitive.name in PLACEMENTS
+                parts[result] = inherited + own
+                parts[result] += [] if is_shifted else _placed_rows(equation, operands)
+            if equation.outvars and (dot := analysis.dots.get(equation.outvars[0])):
+                results = [_dot(parts[dot[0]], values[dot[1]], results[0])]
         return results
 
     return evaluate(jaxpr, constants, inputs, run), [parts[jaxpr.outvars[i]] for i in wanted]
@@ -71,17 +94,10 @@ def _placed_rows(equation: Equation, operands: list[Array]) -> Parts:
     name, num_rows = equation.primitive.name, type_of(equation.outvars[0]).shape[0]
     if name == "scatter-add":
         return [_scattered_rows(equation, whole(operands[1]), whole(operands[2]))]
-    if name == "dynamic_update_slice":
-        rows = whole(operands[1])
-        first = jnp.clip(as_indices(operands[2], "index"), 0, num_rows - len(rows))
-        return [RowTerms(first + jnp.arange(len(rows), dtype=first.dtype), rows)]
-    if name == "pad":
-        low, _, gap = map(int, equation.params["padding_config"][0])
-        return [
-            RowTerms(
-                low + (gap + 1) * jnp.arange(len(operands[0]), dtype=np.int32), whole(operands[0])
-            )
-        ]
+    if name in PLACEMENTS:
+        rows = whole(operands[PLACEMENTS[name]])
+        ids = rows_in_array(equation, operands, jnp.arange(len(rows), dtype=np.int32))
+        return [RowTerms(ids, rows)]
     if name == SPMM:
         weights, x, pattern = equation.params["tree"].unflatten(operands)
         return [_product_rows(weights, x, pattern, num_rows)]
@@ -91,17 +107,12 @@ def _placed_rows(equation: Equation, operands: list[Array]) -> Parts:
 def _scattered_rows(equation: Equation, index: Array, updates: Array) -> RowTerms:
     numbers, height = equation.params["dimension_numbers"], scatter_height(equation) or 0
     num_rows, *row_shape = type_of(equation.outvars[0]).shape
-    count = math.prod(index.shape[:-1])
-    index = as_indices(index, "index").reshape(count, index.shape[-1])
-    column = numbers.scatter_dims_to_operand_dims.index(0)
-    first = jnp.clip(index[:, column], 0, num_rows - height)[:, None]
-    ids = first + jnp.arange(height, dtype=index.dtype)[None]
+    ids, is_inside = rows_of_windows(index, numbers.scatter_dims_to_operand_dims, height, num_rows)
     if equation.params["mode"] != lax.GatherScatterMode.CLIP:  # A window out of range is dropped.
-        in_bounds = jnp.where(np.arange(index.shape[1])[None] == column, first, 0)
-        ids = jnp.where(jnp.all(index == in_bounds, axis=1, keepdims=True), ids, PADDING)
+        ids = jnp.where(is_inside, ids, PADDING)
     window = numbers.update_window_dims
     rows = jnp.moveaxis(updates, window, range(-len(window), 0))
-    return RowTerms(ids.reshape(ids.size), rows.reshape(count * height, *row_shape))
+    return RowTerms(ids.reshape(ids.size), rows.reshape(ids.size, *row_shape))
 
 
 def _product_rows(weights: Array | None, x: Array, pattern: Pattern, num_rows: int) -> RowTerms:
@@ -116,14 +127,63 @@ def _product_rows(weights: Array | None, x: Array, pattern: Pattern, num_rows: i
     return RowTerms(ids, whole(x), pattern.cols, weights)
 
 
-def _transformed(equation: Equation, operands: list[Array], part: RowTerms) -> RowTerms:
-    """What an equation makes of the rows of its operand."""
-    name, values = equation.primitive.name, part.values
-    if name in ("mul", "div"):
-        scalar = jnp.asarray(min(operands, key=jnp.ndim)).astype(values.dtype)
-        return part._replace(values=values * scalar if name == "mul" else values / scalar)
+def _dot(parts: Parts, table: Array, dense: Array) -> Array:
+    """The sum of the parts times a table, or else `dense`, which is the same from whole arrays."""
+    if not parts or not is_worth_reading_by_row(sum(len(x.ids) for x in parts), len(table)):
+        return dense
+    ids, values, sources, weights = concatenate_terms(parts)
+    dots = sddmm(values.astype(accumulator_dtype(table.dtype)), table, Pattern(sources, ids))
+    if weights is not None:
+        dots = whole(dots) * weights.astype(dots.dtype)
+    return placed_as(dots.sum().astype(dense.dtype), jax.typeof(dense))
+
+
+def _transformed(equation: Equation, operands: list[Array], parts: Parts) -> Parts:
+    """What an equation makes of the rows of its operands."""
+    name, result = equation.primitive.name, type_of(equation.outvars[0])
+    if not parts or name not in ("convert_element_type", *SCALINGS):
+        return [_moved(equation, operands, part) for part in parts]
+    before = max((type_of(x) for x in equation.invars), key=lambda x: x.ndim).dtype
+    may_round = name in ("mul", "div") or (name != "neg" and before != result.dtype)
+    if may_round and _has_short_range(result.dtype):
+        # Each term might vanish, or overflow, where the row's sum does not.
+        parts = [_summed_by_row(parts, result.shape)]
+    return [_computed(equation, operands, before, part) for part in parts]
+
+
+def _has_short_range(dtype: np.dtype) -> bool:
+    return jnp.finfo(dtype).maxexp < jnp.finfo(np.float32).maxexp
+
+
+def _summed_by_row(parts: Parts, shape: Shape) -> RowTerms:
+    return coalesce(IndexedSlices._from_terms(concatenate_terms(parts), shape))._terms
+
+
+def _computed(
+    equation: Equation, operands: list[Array], dtype: np.dtype, part: RowTerms
+) -> RowTerms:
+    """A cast or a scaling of rows whose dense sum has `dtype`, with the roundings of that sum's.
+
+    The values may be wider than it, as those of a mean are.
+    """
+    name, after = equation.primitive.name, type_of(equation.outvars[0]).dtype
     if name == "neg":
-        return part._replace(values=-values)
+        return part._replace(values=-part.values)
+    if name == "convert_element_type" and dtype == after:
+        return part
+    is_widened = _has_short_range(dtype) and not _has_short_range(after)
+    values = (part.values if is_widened else part.values.astype(dtype)).astype(after)
+    if name != "convert_element_type":
+        scalar = jnp.asarray(min(operands, key=jnp.ndim)).astype(after)
+        values = values * scalar if name == "mul" else values / scalar
+    weights = None if part.weights is None else part.weights.astype(accumulator_dtype(after))
+    return part._replace(values=values, weights=weights)
+
+
+def _moved(equation: Equation, operands: list[Array], part: RowTerms) -> RowTerms:
+    name, values = equation.primitive.name, part.values
+    if name in PLACEMENTS:
+        return part._replace(ids=rows_in_array(equation, operands, part.ids))
     if name in RESHAPES:
         return part._replace(
             values=values.reshape(len(values), *type_of(equation.outvars[0]).shape[1:])
@@ -151,58 +211,36 @@ def _merge_leading_axis(part: RowTerms) -> RowTerms:
 
 
 def _evaluate_nested(
-    equation: Equation, wanted: list[int], analyses: Analyses, operands: list[Array]
+    equation: Equation,
+    analysis: Analysis,
+    wanted: list[int],
+    passed: dict[int, Parts],
+    operands: list[Array],
 ) -> Evaluated:
-    name, params = equation.primitive.name, equation.params
-    runs = [
-        functools.partial(evaluate_with_parts, x, wanted, analyses)
-        for x in rewritable_jaxprs(equation)
+    bodies: list[Callable[..., Evaluated]] = [
+        functools.partial(evaluate_with_parts, inner, opened(jaxpr)[1], wanted)
+        for inner, jaxpr in zip(analysis.inside(equation), rewritable_jaxprs(equation), strict=True)
     ]
-    if name == "scan":
-        return _evaluate_scan(equation, runs[0], operands)
-    if name == "cond":
-        return _evaluate_cond(runs, operands)
-    if name == "shard_map":
-        return jax.shard_map(
-            runs[0],
-            mesh=params["mesh"],
-            in_specs=tuple(params["in_specs"]),
-            out_specs=(list(params["out_specs"]), jax.P()),
-            axis_names=params["newly_manual_axes"],
-            check_vma=params["check_vma"],
-        )(*operands)
-    if name == "remat2":  # Inlining it would lose the barrier that prevents reuse.
-        return call_instead(equation, runs[0], *operands)
-    return runs[0](*operands)
+    if equation.primitive.name == "cond":
+        bodies = _padded_alike(bodies, [passed, *operands[1:]])
+    results, outputs = run_instead(equation, bodies, operands, passed)
+    if equation.primitive.name == "scan":  # What each step adds to the carry comes out stacked.
+        outputs = [[_merge_leading_axis(part) for part in parts] for parts in outputs]
+    return results, outputs
 
 
-def _evaluate_scan(
-    equation: Equation, run: Callable[..., Evaluated], operands: list[Array]
-) -> Evaluated:
-    """The parts that each step adds to the carry leave the loop as stacked outputs."""
-    num_constants, num_carries = count_scan_operands(equation)
-    constants, rest = operands[:num_constants], operands[num_constants:]
-
-    def step(carry: list[Array], inputs: list[Array]) -> tuple[list[Array], PyTree]:
-        results, parts = run(*constants, *carry, *inputs)
-        return results[:num_carries], (results[num_carries:], parts)
-
-    options = {key: equation.params[key] for key in ("length", "reverse", "unroll")}
-    carry, (outputs, stacked) = lax.scan(step, rest[:num_carries], rest[num_carries:], **options)
-    return carry + outputs, [[_merge_leading_axis(part) for part in parts] for parts in stacked]
-
-
-def _evaluate_cond(runs: Sequence[Callable[..., Evaluated]], operands: list[Array]) -> Evaluated:
+def _padded_alike(
+    branches: Sequence[Callable[..., Evaluated]], inputs: Sequence[PyTree]
+) -> list[Callable[..., Evaluated]]:
     """Each branch returns its own parts, and padding in place of the other branches'."""
-    index, *inputs = operands
-    runs = [jax.jit(run) for run in runs]
+    runs = [jax.jit(run) for run in branches]
     types = [jax.eval_shape(run, *inputs)[1] for run in runs]
 
     def padding(part: RowTerms) -> RowTerms:
         zeros: RowTerms = jax.tree.map(jnp.zeros_like, part)
         return zeros._replace(ids=zeros.ids + PADDING)
 
-    def branch(taken: int, *inputs: Array) -> Evaluated:
+    def branch(taken: int, *inputs: PyTree) -> Evaluated:
         results, own = runs[taken](*inputs)
         by_branch = [
             own if number == taken else [[padding(part) for part in parts] for parts in outputs]
@@ -212,4 +250,4 @@ def _evaluate_cond(runs: Sequence[Callable[..., Evaluated]], operands: list[Arra
             [p for ps in output for p in ps] for output in zip(*by_branch, strict=True)
         ]
 
-    return lax.switch(index, [functools.partial(branch, i) for i in range(len(runs))], *inputs)
+    return [functools.partial(branch, i) for i in range(len(runs))]

@@ -17,8 +17,9 @@ from jax.sharding import Mesh, make_single_device_sharding
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Shape, Shaped
 from jsparse._core.indexing import PADDING, is_concrete
-from jsparse._core.mesh import MeshAxes, count_shards, spec_of
+from jsparse._core.mesh import MeshAxes, axes_of, count_shards, spec_of
 from jsparse._core.slices import is_slices
+from jsparse.autodiff.selections import select_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +80,26 @@ class Stack:
         return jnp.where(ids < 0, PADDING, jnp.where(ids < sizes, rows, self.height)).astype(dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Member:
+    """One table of a stack, as a `Selection`."""
+
+    stack: Stack
+    name: str
+
+    @property
+    def height(self) -> int:
+        return self.stack.unstacked_height(self.name)
+
+    def read(self, array: Array) -> Array:
+        return _read(self.stack, self.name, array)
+
+    def rows_of(self, ids: Array) -> Array:
+        (start, length), shards = self.stack.span(self.name), self.stack.num_shards
+        rows = ids % shards * (self.stack.height // shards) + ids // shards + start
+        return jnp.where(ids // shards < length, rows, PADDING)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Tables:
@@ -101,6 +122,9 @@ def unstack_tables(tree: PyTree) -> PyTree:
     This is the form to save: its paths depend neither on the mesh nor on the stacking, and row `i`
     belongs to id `i`. A sharded table stays sharded, and ends in rows of padding. Leaves of
     `jax.ShapeDtypeStruct` give such leaves, with the shardings that Orbax should restore to.
+
+    Inside `jsparse.grad` and `jit`, a lookup in one of the tables copies nothing, and touches only
+    the rows that it reads.
 
     Examples:
         >>> config = jsparse.train.TableConfig(10, 4, name="items")
@@ -204,7 +228,7 @@ def _table_of(
 ) -> Array | jax.ShapeDtypeStruct:
     has_rows = _has_rows(stack, leaf)
     if not isinstance(leaf, jax.ShapeDtypeStruct):
-        return _read(stack, name, leaf) if has_rows else leaf
+        return _unstacked(stack, name, leaf) if has_rows else leaf
     sharding: jax.sharding.Sharding = stack.sharding or make_single_device_sharding(
         jax.local_devices()[0]
     )
@@ -212,6 +236,14 @@ def _table_of(
         sharding = NamedSharding(stack.mesh, P())
     shape = (stack.unstacked_height(name), *leaf.shape[1:]) if has_rows else ()
     return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
+
+
+def _unstacked(stack: Stack, name: str, array: Array) -> Array:
+    """In a loss, `jsparse.grad` can then read just the rows that are looked up."""
+    is_part = len(stack.names) > 1 or stack.num_shards > 1
+    if is_part and isinstance(array, jax.core.Tracer) and axes_of(array)[0] == stack.axes:
+        return select_rows(array, _Member(stack, name))
+    return _read(stack, name, array)
 
 
 def _stack_of(stack: Stack, model: Shaped, *leaves: ArrayLike) -> Array:

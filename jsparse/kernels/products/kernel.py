@@ -24,25 +24,28 @@ def spmm(
     num_rows: int,
     dtype: DTypeLike | None = None,
     row_axes: MeshAxes = (),
+    is_rounded: bool = False,
 ) -> Array:
     """`out[rows[k]] += weights[k] * x[cols[k]]`, of shape `[num_rows, *x.shape[1:]]`.
 
     Padding adds nothing. `weights` of None means ones. Sums are kept in the accumulator dtype of
     `x`; `dtype` is any that has the same accumulator, and by default that of `x`. On a mesh,
-    `row_axes` split the result's rows.
+    `row_axes` split the result's rows. If it `is_rounded`, a float32 `x` is read as if it had been
+    cast to bfloat16.
     """
     require_countable(pattern.capacity)
     if weights is not None:
         weights = weights.astype(accumulator_dtype(x.dtype))
     dtype = np.dtype(x.dtype if dtype is None else dtype)
     pattern = pattern.with_one_dtype()
-    return spmm_kernel(weights, x, pattern, num_rows=num_rows, dtype=dtype, row_axes=row_axes)
+    params = {"num_rows": num_rows, "dtype": dtype, "row_axes": row_axes, "is_rounded": is_rounded}
+    return spmm_kernel(weights, x, pattern, **params)
 
 
 def sddmm(a: Array, b: Array, pattern: Pattern) -> Array:
     """`out[k] = sum(a[rows[k]] * b[cols[k]])`, in the accumulator dtype that `a` and `b` share."""
     require_countable(pattern.capacity)
-    return _sddmm_kernel(a, b, pattern.with_one_dtype())
+    return sddmm_kernel(a, b, pattern.with_one_dtype())
 
 
 def gather_rows(x: Array, ids: Array, fusible: bool = True) -> Array:
@@ -71,10 +74,12 @@ def _transpose_spmm(
     weights: Array | None,
     x: Array,
     pattern: Pattern,
-    **params: object,
+    *,
+    is_rounded: bool,
+    **_: object,
 ) -> Array:
     if which == 0:
-        return sddmm(cotangent, x, pattern)
+        return sddmm(cotangent, x.astype(jnp.bfloat16) if is_rounded else x, pattern)
     return spmm(weights, cotangent, pattern.transposed(), x.shape[0], x.dtype, axes_of(x)[0])
 
 
@@ -113,12 +118,13 @@ def _batch_spmm(
     num_rows: int,
     dtype: DTypeLike,
     row_axes: MeshAxes,
+    is_rounded: bool,
 ) -> Array:
     (weights, x, pattern), (weights_batched, x_batched, in_pattern) = operands, batched
     shares_matrix = not weights_batched and not any(jax.tree.leaves(in_pattern))
     # Wider rows are cheaper than more entries.
     if shares_matrix and pattern.capacity >= x.shape[1]:
-        wide = spmm(weights, jnp.moveaxis(x, 0, 1), pattern, num_rows, dtype, row_axes)
+        wide = spmm(weights, jnp.moveaxis(x, 0, 1), pattern, num_rows, dtype, row_axes, is_rounded)
         return jnp.moveaxis(wide, 1, 0)
     if weights is not None:
         weights = lax.collapse(_with_batch(weights, weights_batched, size), 0, 2)
@@ -126,7 +132,7 @@ def _batch_spmm(
     rows = pattern.rows
     if rows is not None:
         rows = fold_batch(_with_batch(rows, in_pattern.rows, size), num_rows)
-    out = spmm(weights, x, Pattern(rows, cols), size * num_rows, dtype)
+    out = spmm(weights, x, Pattern(rows, cols), size * num_rows, dtype, is_rounded=is_rounded)
     out = out.reshape(size, num_rows, *x.shape[1:])
     return split_as(out, (), row_axes, *axes_of(out)[2:]) if row_axes else out
 
@@ -143,7 +149,7 @@ spmm_kernel.define_bilinear(_transpose_spmm)
 spmm_kernel.define_batching(_batch_spmm)
 spmm_kernel.define_sharding(sharded_spmm)
 
-_sddmm_kernel = Kernel("sddmm", result_types=sddmm_type, xla=sddmm_with_xla, native=sddmm_natively)
-_sddmm_kernel.define_bilinear(_transpose_sddmm)
-_sddmm_kernel.define_batching(_batch_sddmm)
-_sddmm_kernel.define_sharding(sharded_sddmm)
+sddmm_kernel = Kernel("sddmm", result_types=sddmm_type, xla=sddmm_with_xla, native=sddmm_natively)
+sddmm_kernel.define_bilinear(_transpose_sddmm)
+sddmm_kernel.define_batching(_batch_sddmm)
+sddmm_kernel.define_sharding(sharded_sddmm)

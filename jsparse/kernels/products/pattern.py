@@ -41,6 +41,11 @@ class Pattern(NamedTuple):
         own = jnp.arange(self.capacity, dtype=self._given.dtype)
         return own if self.rows is None else self.rows, own if self.cols is None else self.cols
 
+    def on_gathered_rows(self, num_cols: int) -> "Pattern":
+        """The same entries, for an operand that holds `x[cols[k]]` in row k."""
+        rows, cols = self.spelled_out()
+        return Pattern(jnp.where(in_range(cols, num_cols), rows, PADDING), None)
+
     def in_chunk(self, chunk: Chunk, num_rows: int, num_cols: int) -> tuple[Array, Array, Array]:
         """The chunk's rows and columns, and which of its slots are entries."""
         rows = chunk.positions() if self.rows is None else chunk.of(self.rows)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jsparse._core.dependencies import kept_narrow
 from jsparse._core.indexing import accumulator_dtype, read_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
@@ -19,7 +20,8 @@ def sddmm_with_xla(platform: str, a: Array, b: Array, pattern: Pattern) -> Array
 
     def fill_chunk(out: Array, chunk: Chunk) -> Array:
         rows, cols, is_entry = pattern.in_chunk(chunk, len(a), len(b))
-        products = read_rows(a, rows).astype(out.dtype) * read_rows(b, cols).astype(out.dtype)
+        left, right = read_rows(*kept_narrow(a, rows)), read_rows(*kept_narrow(b, cols))
+        products = left.astype(out.dtype) * right.astype(out.dtype)
         dots = products.sum(axis=tuple(range(1, b.ndim)), dtype=out.dtype)
         return lax.dynamic_update_slice_in_dim(out, jnp.where(is_entry, dots, 0), chunk.start, 0)
 

@@ -78,6 +78,7 @@ def spmm_type(
     num_rows: int,
     dtype: DTypeLike,
     row_axes: MeshAxes,
+    **_: object,
 ) -> jax.ShapeDtypeStruct:
     dimensions = _choose_split(pattern, row_axes, x).of_rows(pattern)
     mesh = explicit_mesh(weights, x, pattern)
@@ -93,6 +94,7 @@ def sharded_spmm(
     num_rows: int,
     dtype: DTypeLike,
     row_axes: MeshAxes,
+    **params: object,
 ) -> Array:
     split = _choose_split(pattern, row_axes, x)
     result = split.of_rows(pattern)
@@ -103,7 +105,7 @@ def sharded_spmm(
 
     def local(weights: Array | None, x: Array, pattern: Pattern) -> Array:
         pattern = split.own(pattern, num_rows, len(x))
-        out = run(weights, x, pattern, num_rows=num_rows, dtype=partial, row_axes=())
+        out = run(weights, x, pattern, num_rows=num_rows, dtype=partial, row_axes=(), **params)
         return lax.psum(out, summed).astype(dtype)
 
     specs = (spec_of(split.slots), spec_of(*split.of_cols(pattern)), spec_of(split.slots))

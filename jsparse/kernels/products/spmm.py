@@ -5,9 +5,10 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jsparse._core.aliases import DTypeLike
+from jsparse._core.dependencies import kept_narrow
 from jsparse._core.indexing import (
     PADDING,
     accumulator_dtype,
@@ -36,18 +37,19 @@ def spmm_with_xla(
     *,
     num_rows: int,
     dtype: DTypeLike,
+    is_rounded: bool,
     **_: object,
 ) -> Array:
     shape, accumulator = (num_rows, *x.shape[1:]), accumulator_dtype(x.dtype)
     if 0 in (pattern.capacity, num_rows, x.size):
         return jnp.zeros(shape, dtype)
     if pattern.rows is None:
-        return _gather(weights, x, pattern.spelled_out()[1]).astype(dtype)
+        return _gather(weights, x, pattern.spelled_out()[1], is_rounded).astype(dtype)
 
     def add_chunk(out: Array, chunk: Chunk) -> Array:
         rows, cols, is_entry = pattern.in_chunk(chunk, num_rows, len(x))
-        terms = chunk.of(x) if pattern.cols is None else read_rows(x, cols)
-        terms = terms.astype(accumulator)
+        terms = chunk.of(x) if pattern.cols is None else read_rows(*kept_narrow(x, cols))
+        terms = _rounded(terms) if is_rounded else terms.astype(accumulator)
         if weights is not None:
             terms = terms * along_rows(chunk.of(weights), terms)
         rows = jnp.where(is_entry & chunk.wanted, rows, PADDING)
@@ -59,8 +61,14 @@ def spmm_with_xla(
     )
 
 
-def _gather(weights: Array | None, x: Array, cols: Array) -> Array:
-    rows = take_rows(x, cols)
+def _rounded(rows: Array) -> Array:
+    """To bfloat16. XLA may drop a cast there and back, but not this."""
+    return lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=7)
+
+
+def _gather(weights: Array | None, x: Array, cols: Array, is_rounded: bool) -> Array:
+    rows = take_rows(*kept_narrow(x, cols))
+    rows = _rounded(rows) if is_rounded else rows
     if weights is None:
         return rows
     weights = jnp.where(in_range(cols, len(x)), weights, 0)
@@ -75,21 +83,29 @@ def spmm_natively(
     *,
     num_rows: int,
     dtype: DTypeLike,
+    is_rounded: bool,
     **_: object,
 ) -> Array:
     is_supported = x.dtype in NATIVE_FLOATS and dtype in NATIVE_FLOATS
     is_gather = pattern.rows is None and pattern.by_row is None
     if not is_supported or is_gather or 0 in (pattern.capacity, num_rows, x.size):
-        return spmm_with_xla(platform, weights, x, pattern, num_rows=num_rows, dtype=dtype)
+        return spmm_with_xla(
+            platform, weights, x, pattern, num_rows=num_rows, dtype=dtype, is_rounded=is_rounded
+        )
+    is_narrow = math.prod(x.shape[1:]) <= _WIDEST_NARROW
+    if is_rounded and (platform != "cpu" or is_narrow):  # These kernels cannot round.
+        terms = take_rows(x, pattern.spelled_out()[1]).astype(jnp.bfloat16)
+        x, pattern, is_rounded = terms, pattern.on_gathered_rows(len(x)), False
     compressed = pattern.by_row
-    if compressed is None and platform == "cpu" and math.prod(x.shape[1:]) <= _WIDEST_NARROW:
+    if compressed is None and platform == "cpu" and is_narrow:
         return _scatter_narrow(weights, x, pattern, num_rows).astype(dtype)
     if compressed is None:
         rows, cols = pattern.spelled_out()
         compressed = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
     long_row, partials = plan_long_rows(platform, pattern.capacity, x)
     results = [partials, jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype)]
-    return call_native(platform, "spmm", results, *compressed, weights, x, piece_length=long_row)[1]
+    name = "spmm_rounded" if is_rounded else "spmm"
+    return call_native(platform, name, results, *compressed, weights, x, piece_length=long_row)[1]
 
 
 def plan_long_rows(platform: str, slots: int, x: Array) -> tuple[np.int64, jax.ShapeDtypeStruct]:

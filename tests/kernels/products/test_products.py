@@ -79,6 +79,29 @@ def test_enough_entries_for_several_threads(in_order, implementation, rng):
     check_products(rng, 150_000, (1, 24), np.float32, np.int32, 1e-3, in_order)
 
 
+@pytest.mark.parametrize("width", [1, 21, 140])
+def test_rounded_rows_are_those_of_a_cast(width, implementation, rng):
+    rows, cols, _ = skewed_entries(rng, 5 * LONG_ROW)
+    weights, x = random_values(rng, len(rows)) / 32, random_values(rng, (NUM_COLS, width))
+    x[:4, 0] = 1 + 2**-8, 1 + 3 * 2**-8, np.finfo(np.float32).max, 0  # Two ties, and an overflow.
+    x.view(np.uint32)[3, 0] = 2**31 - 1  # A NaN that rounding up would turn into zero.
+    cols[(rows != 5) & (cols == 2) | (rows != 6) & (cols == 3)] = 0
+    rows[:2], cols[:2] = (5, 6), (2, 3)
+
+    def sums_and_gradient(x, **options):
+        def product(weights):
+            return spmm(weights, x, Pattern(rows, cols), NUM_ROWS, np.float32, **options)
+
+        sums, pullback = jax.vjp(product, weights)
+        return sums, *pullback(jnp.ones_like(sums))
+
+    ours = jax.jit(lambda x: sums_and_gradient(x, is_rounded=True))(x)
+    theirs = jax.jit(sums_and_gradient)(jnp.asarray(x).astype(jnp.bfloat16))
+    assert np.isnan(ours[0][6, 0]) and not np.isfinite(ours[0][5, 0])
+    for actual, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
 def test_weights_rows_or_columns_left_out(implementation, rng):
     rows, cols, is_entry = skewed_entries(rng, 200)
     rows, cols = np.where(is_entry, rows, -1), np.where(is_entry, cols, -1)
