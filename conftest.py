@@ -11,6 +11,8 @@ import jsparse
 
 pytest_plugins = ["skips"]
 
+os.environ["KERAS_BACKEND"] = "jax"
+
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' time is mostly compilation, of programs that then run once on a few numbers.
 jax.config.update("jax_disable_most_optimizations", True)

@@ -22,6 +22,7 @@ nav:
   - gradients.md
   - optimisers.md
   - flax.md
+  - keras.md
   - tables.md
   - sampling.md
   - sharding.md

@@ -12,6 +12,7 @@ _OPTIONAL = {
     "flax",
     "google",
     "google_crc32c",
+    "keras",
     "matplotlib",
     "orbax",
     "pandas",

@@ -11,6 +11,7 @@ PACKAGE = Path(jsparse.__file__).parent
 LAYERS = [
     "__init__",
     "_released",
+    "keras",
     "nnx",
     "tables",
     "train",
@@ -21,7 +22,7 @@ LAYERS = [
     "_core",
 ]
 FRAMEWORKS = {"equinox", "flax", "keras", "tensorflow", "torch"}
-ADAPTERS = {"nnx"}
+ADAPTERS = {"keras", "nnx"}
 
 
 def imported_names(source):

@@ -7,6 +7,7 @@ import ast
 import functools
 import importlib
 import inspect
+import os
 import re
 from pathlib import Path
 
@@ -22,14 +23,25 @@ MODULES = [
     "jsparse.tables",
     "jsparse.train",
     "jsparse.nnx",
+    "jsparse.keras",
 ]
+# The adapters, which need an import of their own, and what each adapts to.
+FRAMEWORKS = {"jsparse.keras": "keras", "jsparse.nnx": "flax.nnx"}
 OPERATOR = re.compile(r"__(abs|call|getitem|len|neg|r?(add|matmul|mul|sub|truediv))__")
-# Only jsparse makes these, or they have Flax's constructor.
-WITHOUT_CONSTRUCTOR = {"CholeskyAnalysis", "Linear", "MatmulPlan", "Tables", "Unigrams"}
+# Only jsparse makes these, or they have their framework's constructor.
+WITHOUT_CONSTRUCTOR = {
+    "CholeskyAnalysis",
+    "Dense",
+    "Linear",
+    "MatmulPlan",
+    "Model",
+    "Tables",
+    "Unigrams",
+}
 
 
 def public_objects(module_name):
-    if module_name == "jsparse.nnx":
+    if module_name in FRAMEWORKS:
         importlib.import_module(module_name)
     module = functools.reduce(getattr, module_name.split(".")[1:], jsparse)
     objects = {f"{module_name}.{name}": getattr(module, name) for name in module.__all__}
@@ -65,8 +77,8 @@ def describe(module_name):
 
 @pytest.fixture(params=MODULES)
 def module_name(request):
-    if request.param == "jsparse.nnx":
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    if request.param in FRAMEWORKS:
+        pytest.importorskip(FRAMEWORKS[request.param], exc_type=ImportError)
     return request.param
 
 
@@ -100,4 +112,5 @@ def test_every_op_is_exported():
 
 
 if __name__ == "__main__":
+    os.environ["KERAS_BACKEND"] = "jax"
     LISTING.write_text("\n\n".join("\n".join([f"[{x}]", *describe(x)]) for x in MODULES) + "\n")

@@ -1,0 +1,178 @@
+"""Keras layers that take sparse input."""
+
+from typing import Any, get_args
+
+import jax.numpy as jnp
+import keras
+from jax import Array
+from jax.experimental.sparse import BCOO
+from keras.src.backend.common import in_symbolic_scope  # It has no public name.
+
+from jsparse._core.aliases import PyTree
+from jsparse._core.checks import as_size, require_choice
+from jsparse._core.failures import guard
+from jsparse._core.indexing import PADDING
+from jsparse._core.tensor import SparseTensor
+from jsparse.keras.tensors import as_layer_inputs
+from jsparse.ops import embedding_lookup_sparse, sparse_dense_matmul
+from jsparse.ops.embedding.pooling import Combiner
+
+_KerasShape = tuple[int | None, ...]
+
+
+@keras.saving.register_keras_serializable("jsparse")
+class Dense(keras.layers.Dense):
+    """`keras.layers.Dense`, with its arguments and weights, which also takes sparse input.
+
+    It then reads only the rows of the kernel that the entries name, and in a `jsparse.keras.Model`
+    only those rows are updated.
+
+    Examples:
+        >>> layer = jsparse.keras.Dense(1, kernel_initializer="ones")
+        >>> layer(jsparse.SparseTensor([[0, 7], [1, 999]], [1.0, 2.0], (2, 1000))).tolist()
+        [[1.0], [2.0]]
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        args, kwargs = as_layer_inputs((args, kwargs))
+        return super().__call__(*args, **kwargs)
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        """Keras's, but mixed precision does not cast the whole kernel whenever it is read."""
+        if kwargs.get("name") in ("kernel", "lora_kernel_a"):
+            kwargs["autocast"] = False
+        return super().add_weight(*args, **kwargs)
+
+    def call(self, inputs: Array | BCOO, training: bool | None = None) -> Array:
+        """`activation(inputs @ kernel + bias)`."""
+        if isinstance(inputs, BCOO):
+            product = self._sparse_product(SparseTensor.from_bcoo(inputs))
+        else:
+            product = keras.ops.matmul(inputs, keras.ops.cast(self.kernel, self.compute_dtype))
+        return self.activation(product if self.bias is None else keras.ops.add(product, self.bias))
+
+    def _sparse_product(self, inputs: SparseTensor) -> Array:
+        inputs = inputs.astype(self.variable_dtype)
+        product = sparse_dense_matmul(inputs, self._kernel.value)
+        if self.lora_enabled:  # `self.kernel` would multiply out both factors.
+            narrow = sparse_dense_matmul(inputs, self.lora_kernel_a.value)
+            product += self.lora_alpha / self.lora_rank * (narrow @ self.lora_kernel_b.value)
+        return product.astype(self.compute_dtype)
+
+
+@keras.saving.register_keras_serializable("jsparse")
+class EmbeddingBag(keras.layers.Layer):
+    """Looks up bags of ids, and combines each into one row; see `embedding_lookup_sparse`.
+
+    Args:
+        input_dim: The number of rows of the weight `embeddings`.
+        output_dim: The width of a row.
+        combiner: "sum", "mean" or "sqrtn".
+        mask_zero: Whether id 0 is padding, as negative ids always are.
+        embeddings_initializer: As in `keras.layers.Embedding`.
+        embeddings_regularizer: Likewise. It reads the whole table, which is then trained densely.
+        embeddings_constraint: Likewise.
+        **kwargs: Those of every Keras layer, such as `name` and `dtype`.
+
+    Examples:
+        >>> layer = jsparse.keras.EmbeddingBag(1000, 1, "sum", embeddings_initializer="ones")
+        >>> layer(jsparse.SparseTensor.from_lists([[3, 7], [], [5]])).tolist()
+        [[2.0], [0.0], [1.0]]
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        combiner: Combiner = "mean",
+        *,
+        mask_zero: bool = False,
+        embeddings_initializer: str | keras.Initializer = "uniform",
+        embeddings_regularizer: str | keras.Regularizer | None = None,
+        embeddings_constraint: str | keras.constraints.Constraint | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require_choice(combiner, get_args(Combiner), "combiner")
+        # Mixed precision would round the weights of the ids before they are summed.
+        super().__init__(**{"autocast": False, **kwargs})
+        self.input_dim = as_size(input_dim, "input_dim")
+        self.output_dim = as_size(output_dim, "output_dim")
+        self.combiner = combiner
+        self.mask_zero = mask_zero
+        self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
+        self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
+        self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        args, kwargs = as_layer_inputs((args, kwargs))
+        return super().__call__(*args, **kwargs)
+
+    def build(self, ids_shape: _KerasShape | None = None) -> None:
+        """Makes the table."""
+        self.embeddings = self.add_weight(
+            name="embeddings",
+            shape=(self.input_dim, self.output_dim),
+            initializer=self.embeddings_initializer,
+            regularizer=self.embeddings_regularizer,
+            constraint=self.embeddings_constraint,
+            autocast=False,  # The result is cast rather than the table, most of which is not read.
+        )
+
+    def call(self, ids: Array | BCOO, weights: Array | BCOO | None = None) -> Array:
+        """`ids` is sparse, or `[batch, length]` padded with -1. `weights` is alike."""
+        ids = self._as_integers(ids)
+        bags = (
+            SparseTensor.from_bcoo(ids) if isinstance(ids, BCOO) else SparseTensor.from_padded(ids)
+        )
+        if self.mask_zero:
+            bags = bags.with_values(jnp.where(bags.values == 0, PADDING, bags.values))
+        slot_weights = None if weights is None else _slot_weights(weights, ids)
+        pooled = embedding_lookup_sparse(self.embeddings.value, bags, slot_weights, self.combiner)
+        return pooled.astype(self.compute_dtype)
+
+    def _as_integers(self, ids: Array | BCOO) -> Array | BCOO:
+        """Keras's inputs are floats unless declared otherwise, as are those it builds with."""
+        if jnp.issubdtype(ids.dtype, jnp.floating) and not in_symbolic_scope():
+            largest_exact = 2 ** (jnp.finfo(ids.dtype).nmant + 1)
+            if self.input_dim - 1 > largest_exact:
+                raise TypeError(
+                    f"`ids` has dtype {ids.dtype}, which rounds ids above {largest_exact:,}, but "
+                    f"the table has {self.input_dim:,} rows. Pass integers, and declare them as "
+                    'keras.Input(shape, dtype="int32").'
+                )
+        return ids if jnp.issubdtype(ids.dtype, jnp.signedinteger) else keras.ops.cast(ids, "int32")
+
+    def compute_output_shape(self, ids_shape: _KerasShape) -> _KerasShape:
+        """The last axis, which runs along a bag, becomes `output_dim`."""
+        return (*ids_shape[:-1], self.output_dim)
+
+    def get_config(self) -> dict[str, PyTree]:
+        """The arguments, for saving."""
+        return {
+            **super().get_config(),
+            "input_dim": self.input_dim,
+            "output_dim": self.output_dim,
+            "combiner": self.combiner,
+            "mask_zero": self.mask_zero,
+            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+            "embeddings_regularizer": keras.regularizers.serialize(self.embeddings_regularizer),
+            "embeddings_constraint": keras.constraints.serialize(self.embeddings_constraint),
+        }
+
+
+def _slot_weights(weights: Array | BCOO, ids: Array | BCOO) -> Array:
+    if weights.shape != ids.shape or isinstance(weights, BCOO) != isinstance(ids, BCOO):
+        raise ValueError(
+            f"`weights` has shape {weights.shape} and `ids` has {ids.shape}, but they must have "
+            "one shape, and be both sparse or both dense."
+        )
+    if not (isinstance(weights, BCOO) and isinstance(ids, BCOO)):
+        return keras.ops.ravel(weights)
+    problem = (
+        "`weights` must have the same slots as `ids`, in the same order. Make it with "
+        "ids.with_values."
+    )
+    if weights.nse != ids.nse:
+        raise ValueError(problem)
+    # Keras traces every call, so the lookup's own check on concrete tensors would never run.
+    return guard(weights.data, (weights.indices != ids.indices).any(), "raise", lambda: problem)
