@@ -218,7 +218,7 @@ def whole_operands(equation: Equation) -> list[int | None]:
 
 
 def forwarded_operands(equation: Equation) -> dict[int, int]:
-    """For results of a `cond` that each branch takes from one operand or leaves unset, that operand.
+    """For each result of a `cond` that the branches take from one operand or leave unset, which.
 
     This is how jax 0.10 hands a table from a branch to its backward pass, and it costs a copy.
     """

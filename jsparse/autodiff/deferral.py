@@ -148,7 +148,8 @@ def _evaluate(
         key = id(equation)
         if (position := plan.viewed.get(key)) is not None:
             view = views[equation.invars[position]]
-            views[equation.outvars[0]] = view.then(equation, position, operands)
+            with equation.ctx.manager:
+                views[equation.outvars[0]] = view.then(equation, position, operands)
         if key in plan.looked_up:
             read = {i: views[equation.invars[i]] for i in plan.looked_up[key]}
             with equation.ctx.manager, at_source_of(equation):

@@ -61,7 +61,10 @@ class View:
 
     def then(self, equation: Equation, position: int, operands: Sequence[Array]) -> "View":
         others = [None if i == position else x for i, x in enumerate(operands)]
-        return View(self.table, (*self.steps, Step(equation, others)))
+        view = View(self.table, (*self.steps, Step(equation, others)))
+        if _switches_mesh(equation):
+            return jax.reshard(view, type_of(equation.outvars[0]).sharding.update(spec=jax.P()))
+        return view
 
     @property
     def shape(self) -> Shape:
@@ -94,10 +97,17 @@ def viewed_position(equation: Equation) -> int | None:
     if name in SCALINGS:
         return scaled_position(equation)
     if name in IDENTITIES:
-        meshes = {type_of(x).sharding.mesh for x in (*equation.invars, *equation.outvars)}
-        return 0 if len(meshes) == len(equation.outvars) == 1 else None
+        leaves_it_to_xla = not explicit_mesh(type_of(equation.outvars[0]))
+        is_followed = leaves_it_to_xla or not _switches_mesh(equation)
+        return 0 if len(equation.outvars) == 1 and is_followed else None
     is_slice = name == SELECT or (name in SLICES and takes_whole_rows(equation))
     return 0 if is_slice or name in _ELEMENTWISE or reshapes_rows(equation) else None
+
+
+def _switches_mesh(equation: Equation) -> bool:
+    """Between explicit and automatic axes, as `x.at[ids].get(out_sharding=...)` may."""
+    before, after = (type_of(x).sharding.mesh for x in (equation.invars[0], equation.outvars[0]))
+    return equation.primitive.name == "reshard" and before != after
 
 
 def costs_the_table(equation: Equation) -> bool:

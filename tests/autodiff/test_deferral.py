@@ -52,16 +52,17 @@ def data_parallel(read, table, ids):
     return jax.shard_map(read, mesh=mesh, in_specs=(P(), P("d")), out_specs=P("d"))(table, ids)
 
 
-def compiled_step(loss, params, apply=ADAM.apply, init=ADAM.init):
+def temporary_bytes(loss, params):
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, ids):
-        return apply(jsparse.grad(loss)(params, ids), state, params)
+        return ADAM.apply(jsparse.grad(loss)(params, ids), state, params)
 
-    return jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(init, params), IDS)
+    compiled = step.lower(params, jax.eval_shape(ADAM.init, params), IDS).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 def assert_memory_ignores_the_height(loss, params_of_height):
-    steps = (compiled_step(loss, params_of_height(rows)).compile() for rows in (10**5, 10**7))
-    small, large = (step.memory_analysis().temp_size_in_bytes for step in steps)
+    small, large = (temporary_bytes(loss, params_of_height(rows)) for rows in (10**5, 10**7))
     assert small == large < 10**5
 
 
@@ -228,7 +229,7 @@ def random_loss(rng):
             [
                 lambda t, i: t.astype(dtype),
                 lambda t, i: (scalar(t.dtype, i) * t).astype(dtype),
-                lambda t, i: -t.astype(dtype) / scalar(dtype, i),
+                lambda t, i: -t.astype(dtype) / 2,  # XLA may turn another division into a product.
                 lambda t, i: t.reshape(len(t), *((2, -1) if t.ndim == 2 else (-1,))),
                 lambda t, i: t[start:-1:stride],
                 lambda t, i: lax.dynamic_slice_in_dim(t, i.ravel()[0], len(t) - start),
@@ -282,7 +283,9 @@ def make_collection(rows, mesh=None):
 
 
 def shapes_of(collection):
-    return jax.eval_shape(collection.init, jax.random.key(0))
+    tables = jax.eval_shape(collection.init, jax.random.key(0))
+    (stack,) = tables.layout
+    return jax.tree.map(lambda x: x.update(sharding=stack.sharding), tables)
 
 
 def test_collection_in_mixed_precision():
