@@ -61,13 +61,13 @@ def assert_same_state(model, reference):
         assert_close(ours.numpy(), theirs.numpy())
 
 
-def assert_trains_like_keras(model, reference, *, lazily=True, labels=LABELS):
+def assert_trains_like_keras(model, reference, *, lazily=True):
     """Dense Keras takes each step too. If `lazily`, its untouched rows are then put back."""
     reference.optimizer.build(reference.trainable_variables)
     tables = [v for v in state_of(reference) if lazily and v.shape == (ROWS, WIDTH)]
     for ids in ID_BATCHES:
         before = [table.numpy() for table in tables]
-        assert_close(model.train_on_batch(ids, labels), reference.train_on_batch(ids, labels))
+        assert_close(model.train_on_batch(ids, LABELS), reference.train_on_batch(ids, LABELS))
         is_touched = np.isin(np.arange(ROWS), ids)[:, None]
         for table, old in zip(tables, before, strict=True):
             table.assign(np.where(is_touched, table.numpy(), old))
@@ -89,6 +89,9 @@ OPTIMIZERS = {
     "rmsprop": lambda: optimizers.RMSprop(0.1, momentum=0.5, centered=True),
     "ftrl": lambda: optimizers.Ftrl(0.5, -0.4, 0.1, 0.01, 0.02, 0.03, beta=0.1),
     "loss_scale": lambda: optimizers.LossScaleOptimizer(optimizers.Adam(0.1), 4.0, 2),
+    "ema_of_dense_layers": lambda: optimizers.MultiOptimizer(
+        optimizers.OptimizerMap(optimizers.SGD(use_ema=True), {"table/.*": optimizers.SGD()})
+    ),
 }
 
 
@@ -142,7 +145,6 @@ def test_an_uncompiled_step_warns_of_its_copies():
         model.train_on_batch(ID_BATCHES[0], LABELS)
 
 
-@keras.saving.register_keras_serializable("tests")
 class Towers(keras.Model):
     """A shared table, a frozen one, and layers with state."""
 
@@ -157,7 +159,6 @@ class Towers(keras.Model):
         return keras.ops.sum(left * self.shared(ids[:, 1]), axis=1, keepdims=True)
 
 
-@keras.saving.register_keras_serializable("tests")
 class SparseTowers(Towers, Model):
     pass
 
@@ -216,9 +217,8 @@ def temporary_bytes(rows):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
-def test_the_steps_memory_does_not_depend_on_the_rows(policy, dtype_policy):
-    dtype_policy(policy)
+def test_the_steps_memory_does_not_depend_on_the_rows(dtype_policy):
+    dtype_policy("mixed_float16")  # It adds casts of the tables, and loss scaling.
     assert temporary_bytes(10_000_000) == temporary_bytes(100_000) < 100_000
 
 
@@ -227,6 +227,7 @@ def dense_run():
     """Plain SGD moves no untouched row, so whole runs can be compared."""
     model, options = dense_feature_model(), {"batch_size": 4, "epochs": 2, "verbose": 0}
     options |= {"validation_split": 0.2, "sample_weight": 2 + TARGETS}
+    options["callbacks"] = [keras.callbacks.LearningRateScheduler(lambda epoch: 0.5 / (1 + epoch))]
     return model, options, model.fit(FEATURES.toarray(), TARGETS, **options).history
 
 
