@@ -226,7 +226,7 @@ class Analysis:
                 continue
             seen.add(variable)
             if variable not in self._makers:
-                yield self.jaxpr.invars.index(variable)
+                yield [x is variable for x in self.jaxpr.invars].index(True)
                 continue
             equation, position = self._makers[variable]
             pending += self.addends[variable]

@@ -122,7 +122,7 @@ class _Plan:
         defers = any(plan.defers for plan in plans)
         if defers or returned:
             self.entered[id(equation)] = positions, plans
-            self._is_costly.update(returned)
+            self._is_costly.update(returned.items())
             self.defers |= defers
 
 
