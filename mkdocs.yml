@@ -22,6 +22,7 @@ nav:
   - gradients.md
   - optimisers.md
   - flax.md
+  - explain.md
   - keras.md
   - tables.md
   - sampling.md

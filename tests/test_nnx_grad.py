@@ -1,10 +1,9 @@
 """Gradients of Flax NNX modules, against Flax's own."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -227,21 +226,32 @@ def test_a_loss_that_returns_its_table_does_not_read_it_whole():
 class Pruned(nnx.Module):
     def __init__(self):
         matrix = SparseTensor([[0, 1], [2, 2], [-1, -1]], [1.0, 2.0, 0.0], (3, 3))
-        self.weights, self.fixed = nnx.Param(matrix), matrix
+        self.weights, self.fixed = nnx.Param(matrix), jax.tree.map(jnp.copy, matrix)
+
+    def loss(self):
+        """Both entries get a gradient of 2."""
+        return (self.weights.get_value() @ (self.fixed @ np.ones(3) + np.array([0, 2, 0]))).sum()
 
 
-@pytest.mark.parametrize("make", [jsparse.train.sgd])
-def test_a_sparse_tensor_trains_as_a_parameter(make):
+@pytest.mark.parametrize(
+    "tx",
+    [
+        jsparse.train.sgd(0.25),
+        jsparse.train.lazy(optax.chain(optax.clip_by_global_norm(8**0.5 / 2), optax.sgd(0.5))),
+    ],
+    ids=["own", "lazy"],
+)
+def test_a_sparse_tensor_trains_as_a_parameter(tx):
     model = Pruned()
-    optimizer = nnx.Optimizer(model, make(0.25), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
-    @functools.partial(nnx.jit, donate_argnums=1)
+    @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer):
-        grads = jsparse.nnx.grad(lambda m: (m.weights.get_value() @ (m.fixed @ np.ones(3))).sum())
-        optimizer.update(model, grads(model))
+        optimizer.update(model, jsparse.nnx.grad(Pruned.loss)(model))
 
     step(model, optimizer)
     step(model, optimizer)
     trained = model.weights.get_value()
     assert trained.indices.tolist() == [[0, 1], [2, 2], [-1, -1]]
-    assert trained.values.tolist() == [1, 1, 0] and model.fixed.values.tolist() == [1, 2, 0]
+    assert_close(trained.values, np.array([0.0, 1.0, 0.0]))
+    assert model.fixed.values.tolist() == [1, 2, 0]

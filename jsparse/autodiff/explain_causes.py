@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jsparse._core.jaxprs import Frame, scatter_height
@@ -42,6 +42,10 @@ _OPTAX = (
     "optax runs `{name}` on the whole table. Wrap the whole transformation in jsparse.train.lazy, "
     "and keep the tables out of optax's functions on trees."
 )
+_APPLY_UPDATES = (
+    "optax.apply_updates runs `{name}` on the whole table. Make the updates with "
+    "jsparse.train.lazy around the whole transformation, or call the optimiser's `apply`."
+)
 _WHOLE = (
     "`{name}` works on the whole table. Apply it to the rows that were looked up, or move it out "
     "of the step and run it less often."
@@ -54,9 +58,18 @@ _NOT_DONATED = (
     "The step does not donate {names}, so it makes a copy. Compile it with donate_argnums in "
     "jax.jit or nnx.jit, or with donate='all' in eqx.filter_jit."
 )
+_OUTSIDE_JIT = (
+    "This updates the table outside the call that donates it, so it makes a copy. Compile the "
+    "whole step as one function."
+)
 _OLD_READ = (
     "This reads the old table outside the loss, so XLA copies it before the update. Read the rows "
     "inside the loss and return them with has_aux=True, or read the new table."
+)
+_IGNORED_READ = (
+    "The update does not depend on this lookup, as when optax.set_to_zero freezes a table, so XLA "
+    "copies the table. Wrap the whole transformation in jsparse.train.lazy, or do not "
+    "differentiate the table."
 )
 _OLD_RETURNED = "The step returns {names} both old and new, which needs a copy. Return only one."
 _RETYPED = (
@@ -68,8 +81,9 @@ _CROSSED = (
     "the parameters and the state in the order in which the step takes them."
 )
 _COMPILER = (
-    "XLA writes out the whole of {names} (in its `{kind}`), though the step names only some rows. "
-    "Update it with an optimiser's `apply` on the native kernels, outside any branch."
+    "XLA writes out the whole of {names}, though the step names only some rows. It may do so for a "
+    "table of 16 bits, in a loop or a branch, or on a mesh with automatic axes. Look rows up "
+    "outside loops, and update them with an optimiser's `apply` on the native kernels."
 )
 MAPPED_SLICES = (
     "This treats the ids of IndexedSlices as numbers, as a jax.tree.map over the gradients does, "
@@ -98,21 +112,32 @@ def judge(step: Step, flow: Flow, table: Value, fates: Mapping[Value, Fate]) -> 
     gradient += [x for x in strays if is_backward(x)]
 
     problems = list(_causes_of_density(flow, table, gradient))
-    problems += [_whole_work(x) for x in _costly(flow, arrays, makers, fates, bool(gradient))]
-    problems += [_new_array(x) for x in strays if not is_backward(x)]
-    is_in_place = all(x in fates and fates[x].is_in_place for x in arrays)
+    costly = _first_causes(step, _costly(flow, arrays, makers, fates, bool(gradient)))
+    problems += map(_whole_work, costly)
+    places = {place_in(x.frames) for x in costly}
+    problems += [
+        _new_array(x) for x in strays if not is_backward(x) and place_in(x.frames) not in places
+    ]
+    is_in_place = all(x in fates and fates[x].is_in_place for x in arrays) and not any(
+        x in flow.uses[table].whole + flow.uses[table].row_writes
+        for x in makers
+        if not x.is_in_donating_call
+    )
     rewritten = [
         x for x in arrays if x in fates and (fates[x].rewrites or not fates[x].is_in_place)
     ]
     # Work on the whole table is cause enough for what the compiler did.
     is_explained = any(not _only_reads(x) for own in arrays for x in flow.uses[own].whole)
-    if rewritten and not (problems and is_explained):
-        problems += _causes_of_copies(step, flow, rewritten, fates)
     if kept := [x for x in arrays if x not in fates]:
         problems.append(_Problem((), _NOT_DONATED.format(names=_listed(step, kept))))
+    elif rewritten and not (problems and is_explained):
+        problems += _causes_of_copies(step, flow, rewritten, fates)
+    elif not is_in_place and not problems:
+        problems.append(_Problem(makers[-1].frames, _OUTSIDE_JIT))
 
+    is_sparse = not gradient and not _adds_slices_to_a_gradient(table, makers)
     lines = (f"{place_in(x.frames) or step.place}: {x.text}" for x in problems)
-    return Verdict(not gradient, is_in_place, tuple(dict.fromkeys(lines)))
+    return Verdict(is_sparse, is_in_place, tuple(dict.fromkeys(lines)))
 
 
 def _listed(step: Step, arrays: Sequence[Value]) -> str:
@@ -127,6 +152,13 @@ def _makers_of(step: Step, flow: Flow, arrays: Sequence[Value]) -> list[Operatio
     """The operations on arrays of the table's size that lead to its new value, in their order."""
     found = ancestors((x for own in arrays for x in flow.uses[own].results), is_as_large)
     return [x for x in step.operations if x in found and x.name != PASS]
+
+
+def _adds_slices_to_a_gradient(table: Value, makers: Sequence[Operation]) -> bool:
+    """Whether slices are added to an array, as in `g + 0.1 * p`, that then goes into the table."""
+    operands = (x for own in makers if table in own.operands for x in own.operands)
+    operands = (x for x in operands if x.shape == table.shape)
+    return any(_is_in(x, "IndexedSlices.__add__") for x in ancestors(operands, is_as_large))
 
 
 def _causes_of_density(
@@ -158,7 +190,9 @@ def _causes_in_the_loss(
     uses = flow.uses[table]
     read = (x for own in uses.lookups for x in own.operands if x not in flow.after_gradient)
     before_lookup = ancestors(read, lambda own, _: own in uses.whole or own.name == PASS)
-    changes = [x for x in uses.whole if x in before_lookup and not _only_scales(x)]
+    changes = [
+        x for x in (*uses.whole, *uses.row_writes) if x in before_lookup and not _only_scales(x)
+    ]
     if backward and changes:
         yield _Problem(changes[0].frames, _CHANGED.format(name=changes[0].name))
         return
@@ -190,8 +224,7 @@ def _costly(
     fates: Mapping[Value, Fate],
     is_dense: bool,
 ) -> Iterator[Operation]:
-    """The first operation on a whole array in each line, if the compiled step pays for it."""
-    places = set()
+    """The operations on a whole array that the compiled step pays for."""
     for array in arrays:
         for own in flow.uses[array].whole:
             follows_from_gradient = (
@@ -200,29 +233,48 @@ def _costly(
                 or any(library_of(x) in ("optax", "jsparse") for x in own.frames)
             )
             # XLA may compute an elementwise operation only for the rows that are looked up.
-            is_stored = bool(fates[array].rewrites) if array in fates else own in makers
-            is_paid = is_stored or own.name == "dot_general" or not _is_elementwise(own)
-            place = place_in(own.frames)
-            if is_paid and not (is_dense and follows_from_gradient) and place not in places:
-                places.add(place)
+            is_stored = own in makers
+            if array in fates:
+                is_stored = bool(fates[array].rewrites) or not own.is_in_donating_call
+            is_paid = is_stored or not _is_elementwise(own)
+            if is_paid and not (is_dense and follows_from_gradient):
                 yield own
 
 
+def _first_causes(step: Step, operations: Iterable[Operation]) -> list[Operation]:
+    """One for each line, less an optimiser's work on what an earlier one made dense."""
+    candidates = set(operations)
+    kept: dict[str | None, Operation] = {}
+    for own in (x for x in step.operations if x in candidates):
+        is_optimiser = not {"optax", "jsparse"}.isdisjoint(_libraries_called(own))
+        if not (is_optimiser and any(map(_is_elementwise, kept.values()))):
+            kept.setdefault(place_in(own.frames), own)
+    return list(kept.values())
+
+
+def _libraries_called(operation: Operation) -> list[str | None]:
+    """Those between the user's line and the operation."""
+    return list(itertools.takewhile(bool, map(library_of, operation.frames)))
+
+
 def _is_elementwise(operation: Operation) -> bool:
-    is_global = operation.name.startswith("cum") or operation.name == "sort"
-    return not is_global and not _only_reads(operation) and bool(operation.results)
+    is_global = operation.name.startswith("cum") or operation.name in ("dot_general", "sort")
+    keeps_shape = {x.shape for x in operation.results} & {x.shape for x in operation.operands}
+    return not is_global and not _only_reads(operation) and bool(keeps_shape)
 
 
 def _whole_work(operation: Operation) -> _Problem:
-    callers = [library_of(x) for x in operation.frames]
-    text = _WHOLE
-    for i, frame in enumerate(operation.frames):
-        if frame.function == "tree_map" and callers[i] == "jax":
-            if next((x for x in callers[i:] if x != "jax"), "jax") is None:
-                text = _TREE_MAP
-    if "optax" in itertools.takewhile(bool, callers):
-        text = _OPTAX
-    return _Problem(operation.frames, text.format(name=operation.name))
+    frames = operation.frames
+    map_callers = [
+        next((y for y in map(library_of, frames[i:]) if y != "jax"), "jax")
+        for i, x in enumerate(frames)
+        if x.function == "tree_map"
+    ]
+    if "optax" in _libraries_called(operation):
+        text = _APPLY_UPDATES if any(x.function == "apply_updates" for x in frames) else _OPTAX
+    else:
+        text = _TREE_MAP if None in map_callers else _WHOLE
+    return _Problem(frames, text.format(name=operation.name))
 
 
 def _stray_arrays(step: Step, flow: Flow, table: Value) -> list[Operation]:
@@ -237,18 +289,17 @@ def _stray_arrays(step: Step, flow: Flow, table: Value) -> list[Operation]:
         if own in claimed or not own.results:
             return False
         shape = own.results[0].shape
-        if is_backward(own):
-            is_dense = places_rows(own) and "transpose(" in own.scopes
+        if is_backward(own):  # A gradient of jax.grad, of which only some rows are then used.
+            is_dense = places_rows(own) and BACKWARD_SCOPE not in own.scopes
             return is_dense and shape == table.shape and is_telling
         if _is_in(own, "to_dense"):
             return shape == table.shape and _is_origin(own)
         is_new = own.name in ("broadcast_in_dim", "iota", "random_bits")
-        is_ours = "jsparse" in itertools.takewhile(bool, map(library_of, own.frames))
+        is_ours = "jsparse" in _libraries_called(own)
         is_from_nothing = not any(x.shape for x in own.operands)
         return is_telling and is_new and is_from_nothing and not is_ours and shape[:1] == (height,)
 
-    found = [x for x in step.operations if is_stray(x)]
-    return found if any(map(places_rows, found)) else [x for x in found if not is_backward(x)]
+    return [x for x in step.operations if is_stray(x)]
 
 
 def _new_array(operation: Operation) -> _Problem:
@@ -270,20 +321,17 @@ def _causes_of_copies(
     retyped = [x for x in arrays if all(y.dtype != x.dtype for y in uses[x].results)]
     twice = [x for x in arrays if x in uses[x].results and len(set(uses[x].results)) > 1]
     crossed = [x for x in arrays if fates[x].is_given_to_another]
-    writes = [own for x in arrays for own in uses[x].row_writes]
+    reads = [own for x in arrays for own in _unordered_reads(flow, x)]
+    # An array that is updated in place was written out for the sake of a lookup.
+    first = uses[arrays[0]]
+    suspects = first.lookups[:1] if fates[arrays[0]].is_in_place else first.row_writes[-1:]
+    frames = suspects[0].frames if suspects else ()
     return (
         of_the_step(_RETYPED, retyped)
         or of_the_step(_OLD_RETURNED, twice)
         or of_the_step(_CROSSED, crossed)
-        or [_Problem(own.frames, _OLD_READ) for x in arrays for own in _unordered_reads(flow, x)]
-        or [
-            _Problem(
-                writes[-1].frames if writes else (),
-                _COMPILER.format(
-                    names=_listed(step, arrays), kind=(*fates[arrays[0]].rewrites, "copy")[0]
-                ),
-            )
-        ]
+        or [_Problem(x.frames, _IGNORED_READ if "jvp(" in x.scopes else _OLD_READ) for x in reads]
+        or [_Problem(frames, _COMPILER.format(names=_listed(step, arrays)))]
     )
 
 

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import jax.numpy as jnp
 
 from jsparse.autodiff.analysis import SPMM
 from jsparse.autodiff.api import BACKWARD_SCOPE
-from jsparse.autodiff.explain_trace import PASS, Operation, Step, Value
+from jsparse.autodiff.explain_trace import PASS, Operation, Step, Value, is_in_optimiser
+from jsparse.kernels.row_update.rule import Traced
 
 _LOOKUPS = ("gather", "dynamic_slice", SPMM, "jsparse_sddmm")
 _FREE = (
@@ -49,7 +50,7 @@ def places_rows(operation: Operation) -> bool:
 
 
 def follow(step: Step) -> Flow:
-    uses = {x: Uses() for x in step.names if x.shape and _is_number(x)}
+    uses = {x: Uses() for x in step.names if x.shape and jnp.issubdtype(x.dtype, jnp.number)}
     versions: dict[Value, set[Value]] = {x: {x} for x in uses}  # Of which arguments each value is.
     after_gradient: set[Value] = set()
     for operation in step.operations:
@@ -57,9 +58,10 @@ def follow(step: Step) -> Flow:
             after_gradient.update(operation.results)
         for position, operand in enumerate(operation.operands):
             if operand in versions:
-                kind, results = _use(operation, position, uses)
-                for argument in versions[operand] if kind else ():
-                    getattr(uses[argument], kind).append(operation)
+                list_in, results = _use(operation, position, uses)
+                if list_in is not None:
+                    for argument in versions[operand]:
+                        list_in(uses[argument]).append(operation)
                 for x in results:
                     versions.setdefault(x, set()).update(versions[operand])
     for result in step.outputs:
@@ -67,49 +69,80 @@ def follow(step: Step) -> Flow:
             if result.shape == argument.shape:
                 uses[argument].results.append(result)
 
-    returned = [x for x, own in uses.items() if own.results]
-    written = [x for x in returned if uses[x].row_writes]
-    # An optimiser looks up its state too, but only once it has the gradient.
-    looked_up = [
-        x for x in returned if any(after_gradient.isdisjoint(y.operands) for y in uses[x].lookups)
-    ]
-    tables: dict[Value, list[Value]] = {
-        x: [] for x in looked_up or written if jnp.issubdtype(x.dtype, jnp.floating)
-    }
-    for state in (x for x in written if x not in tables):
+    returned = {x: own for x, own in uses.items() if own.results}
+    tables: dict[Value, list[Value]] = {x: [] for x in _tables_among(returned, after_gradient)}
+    for state in (x for x, own in returned.items() if own.row_writes and x not in tables):
         owners = [x for x in tables if x.shape[0] == state.shape[0]]
         if owners:
             tables[max(owners, key=lambda x: _likeness(step, x, state))].append(state)
     return Flow(uses, after_gradient, tables)
 
 
-def _is_number(x: Value) -> bool:
-    return x.dtype is not None and jnp.issubdtype(x.dtype, jnp.number)
+def _tables_among(returned: dict[Value, Uses], after_gradient: set[Value]) -> list[Value]:
+    """The arrays that the model looks up. An optimiser looks up its state too, but later."""
+    floats = {x: own for x, own in returned.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+
+    def is_in_model(lookup: Operation) -> bool:
+        return after_gradient.isdisjoint(lookup.operands) and not is_in_optimiser(lookup)
+
+    tables = [x for x, own in floats.items() if any(map(is_in_model, own.lookups))]
+
+    def signs(array: Value) -> set[Operation]:
+        makers = ancestors(floats[array].results, is_as_large)
+        scatters = {x for x in makers if is_backward(x) and x.name in ("scatter-add", SPMM)}
+        return scatters | {x for x in makers if _is_row_update(x) and x.operands[0] is array}
+
+    # If the loss is linear in its rows, a lookup is dead code, and only its gradient shows it.
+    known = {sign for x in tables for sign in signs(x)}
+    for x, own in floats.items():
+        is_state = own.row_writes and any(x.shape[0] == y.shape[0] for y in tables)
+        if not (is_state or signs(x) <= known):
+            tables.append(x)
+            known |= signs(x)
+    return tables or [x for x, own in floats.items() if own.row_writes]
 
 
-def _use(operation: Operation, position: int, uses: dict[Value, Uses]) -> tuple[str, list[Value]]:
-    """The field of `Uses` for this use of an operand, and the results that are versions of it."""
-    name, operands, results = operation.name, operation.operands, operation.results
-    own = operands[position]
+def _use(
+    operation: Operation, position: int, uses: dict[Value, Uses]
+) -> tuple[Callable[[Uses], list[Operation]] | None, list[Value]]:
+    """Where `Uses` lists this use of an operand, and the results that are versions of it."""
+    name, results, own = operation.name, operation.results, operation.operands[position]
     if name in _LOOKUPS:
-        return "lookups", []
+        return (lambda x: x.lookups), []
     if name == "slice" and 2 * results[0].shape[0] <= own.shape[0]:
-        return "", []
-    if name in _FREE:
-        return "", results[position : position + 1] if len(results) > 1 else results
-    is_kernel = name.startswith("jsparse_") and position < len(results)
-    if (places_rows(operation) and position == 0) or is_kernel:
-        if results[position].shape == own.shape:
-            return "row_writes", [results[position]]
-    if name == "dot_general":  # A table may be projected, but a layer's output is no table.
-        keeps_rows = position == 0 and operands[1] in uses and operands[1].shape[0] == own.shape[-1]
-    elif len(own.shape) == 1 and any(x.source and x.source.name == "dot_general" for x in operands):
-        keeps_rows = False  # It is a layer's bias.
-    else:
-        keeps_rows = name in ("concatenate", "pad", "slice") or (
-            results[:1] and results[0].shape == own.shape
-        )
-    return "whole", results[:1] if keeps_rows else []
+        return None, []
+    adds_axes = name == "broadcast_in_dim" and math.prod(results[0].shape) == math.prod(own.shape)
+    if name in _FREE or (adds_axes and results[0].shape[0] == own.shape[0]):
+        return None, results[position : position + 1] if len(results) > 1 else results
+    written = _written_operands(operation)
+    if position in written:
+        return (lambda x: x.row_writes), [results[written.index(position)]]
+    if _is_row_update(operation):
+        return (lambda x: x.lookups), []
+    return (lambda x: x.whole), results[:1] if _keeps_rows(operation, own, uses) else []
+
+
+def _is_row_update(operation: Operation) -> bool:
+    return operation.name != PASS and isinstance(operation.equation.params.get("rule"), Traced)
+
+
+def _written_operands(operation: Operation) -> list[int]:
+    """The positions of the operands in which it writes some rows, in the order of its results."""
+    if _is_row_update(operation):
+        return operation.equation.params["rule"].written
+    return [0] if places_rows(operation) and operation.name != SPMM else []
+
+
+def _keeps_rows(operation: Operation, own: Value, arguments: Container[Value]) -> bool:
+    """Whether its result is still a table. A layer's output is none, though labels index it."""
+    name, operands = operation.name, operation.operands
+    if name == "dot_general":  # A table that is projected by a parameter.
+        is_projection = operands[1] in arguments and operands[1].shape[:1] == own.shape[-1:]
+        return own is operands[0] and is_projection
+    if len(own.shape) == 1 and any(x.source and x.source.name == "dot_general" for x in operands):
+        return False  # A bias.
+    is_resized = name in ("concatenate", "pad", "slice")
+    return is_resized or any(x.shape == own.shape for x in operation.results[:1])
 
 
 def _likeness(step: Step, table: Value, state: Value) -> tuple[int, bool]:
@@ -136,9 +169,7 @@ def is_as_large(operation: Operation, operand: Value) -> bool:
     """Whether an operand is to the result as a table, or a dense gradient, is to the new table."""
     if operation.name in _LOOKUPS or operation.name == "dot_general":
         return False
-    if places_rows(operation):
-        return operand is operation.operands[0]
-    if operation.name.startswith("jsparse_"):
-        return operand in operation.operands[: len(operation.results)]
+    if places_rows(operation) or _is_row_update(operation):
+        return any(operand is operation.operands[i] for i in _written_operands(operation))
     sizes = [math.prod(x.shape) for x in operation.results]
     return operation.name == PASS or math.prod(operand.shape) in sizes

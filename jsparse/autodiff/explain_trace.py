@@ -1,4 +1,4 @@
-"""Traces a step for `explain`, into one list of operations that know their line of the user's code."""
+"""Traces a step for `explain`, into one list of operations that know their source lines."""
 
 import dataclasses
 import functools
@@ -15,6 +15,7 @@ import numpy as np
 from jsparse._core import jaxprs
 from jsparse._core.aliases import PyTree, Shape, TreeDef
 from jsparse._core.jaxprs import Equation, Frame, Variable
+from jsparse._core.slices import is_slices
 from jsparse._core.strings import is_sparse
 from jsparse.autodiff.module_state import is_flax_node
 
@@ -28,7 +29,7 @@ class Value:
     """An array in the step."""
 
     shape: Shape
-    dtype: np.dtype | None
+    dtype: np.dtype
     is_zero: bool = False
     source: "Operation | None" = None
 
@@ -43,6 +44,7 @@ class Operation:
     results: list[Value]
     frames: tuple[Frame, ...]
     scopes: str
+    is_in_donating_call: bool
 
 
 class Donation(NamedTuple):
@@ -56,7 +58,7 @@ class Donation(NamedTuple):
 class Step:
     """What a step does once its dead code is gone."""
 
-    names: dict[Value, str]  # Of its arguments' arrays, less those of any `SparseTensor`.
+    names: dict[Value, str]  # Of its arguments' arrays, less those inside sparse values.
     inputs: list[Value]
     outputs: list[Value]
     operations: list[Operation]
@@ -69,8 +71,8 @@ def trace_step(
     step: Callable[..., PyTree], args: tuple[PyTree, ...], kwargs: Mapping[str, PyTree]
 ) -> Step:
     """Calls `step` on tracers, so nothing runs and the arguments stay as they are."""
-    while isinstance(step, functools.partial):
-        step, args, kwargs = step.func, (*step.args, *args), {**step.keywords, **kwargs}
+    if isinstance(step, functools.partial):
+        return trace_step(step.func, (*step.args, *args), {**step.keywords, **kwargs})
     arguments = [*args, *kwargs.values()]
     arrays: list[PyTree] = []
     names: list[str | None] = []
@@ -99,13 +101,13 @@ def trace_step(
     return Step(
         names={x: name for x, name in zip(inputs, names, strict=True) if name is not None},
         inputs=inputs,
-        outputs=_record(jaxprs.live_part(whole), inputs, operations, (), ""),
+        outputs=_record(jaxprs.live_part(whole), inputs, operations, None),
         operations=operations,
         donations={
             value_of[variable]: Donation(call, position)
             for call in whole.eqns
             for position, variable in jaxprs.donated_operands(call).items()
-            if variable in value_of
+            if isinstance(variable, jaxprs.Var) and variable in value_of
         },
         shardings={
             variable: x.sharding
@@ -136,9 +138,7 @@ def _map_arrays(
         return function(name, node)
     if id(node) in seen:
         return seen[id(node)]
-    if not any(hasattr(x, "shape") for x in jax.tree.leaves(node)) or jax.tree_util.all_leaves(
-        [node]
-    ):
+    if not any(hasattr(x, "shape") and x is not node for x in jax.tree.leaves(node)):
         return node  # It may be static, and then be compared by identity.
     tree: TreeDef
     children, tree = jax.tree.flatten_with_path(node, lambda x: x is not node)
@@ -146,7 +146,9 @@ def _map_arrays(
     def name_of(path: jax.tree_util.KeyPath) -> str | None:
         key = jax.tree_util.keystr(path)
         is_content = is_flax_node(node) and key == ".value"
-        return None if name is None or is_sparse(node) else name + ("" if is_content else key)
+        if name is None or is_sparse(node) or is_slices(node):
+            return None
+        return name if is_content else name + key
 
     copy = tree.unflatten([_map_arrays(function, x, name_of(path), seen) for path, x in children])
     if is_flax_node(node):
@@ -156,7 +158,7 @@ def _map_arrays(
 
 def _value_like(variable: Variable) -> Value:
     kind = jaxprs.type_of(variable)  # A token has no shape.
-    shape, dtype = getattr(kind, "shape", ()), getattr(kind, "dtype", None)
+    shape, dtype = getattr(kind, "shape", ()), getattr(kind, "dtype", np.dtype(bool))
     return Value(shape, dtype, jaxprs.is_literal_zero(variable))
 
 
@@ -164,19 +166,24 @@ def _record(
     jaxpr: jaxprs.Jaxpr,
     inputs: Sequence[Value],
     operations: list[Operation],
-    outer_frames: tuple[Frame, ...],
-    outer_scopes: str,
+    caller: Operation | None,
 ) -> list[Value]:
     """Appends a jaxpr's operations, with each loop's body once, and returns its results."""
 
     def run(equation: Equation, operands: list[Value]) -> list[Value]:
-        frames = (*jaxprs.frames_of(equation), *outer_frames)
-        scopes = f"{outer_scopes}/{jaxprs.scopes_of(equation)}"
         operands = as_values(operands, equation.invars)
+        frames, scopes = tuple(jaxprs.frames_of(equation)), jaxprs.scopes_of(equation)
+        donates = bool(jaxprs.donated_operands(equation))
+        if caller is not None:  # JAX ignores the donations of an inner call.
+            frames, scopes = frames + caller.frames, f"{caller.scopes}/{scopes}"
+            donates = caller.is_in_donating_call
+        call = Operation(equation.primitive.name, equation, operands, [], frames, scopes, donates)
 
         def add(name: str, own: Iterable[Value], variables: Sequence[Variable]) -> list[Value]:
             results = [_value_like(x) for x in variables]
-            operations.append(Operation(name, equation, list(own), results, frames, scopes))
+            operations.append(
+                dataclasses.replace(call, name=name, operands=list(own), results=results)
+            )
             for x in results:
                 x.source = operations[-1]
             return results
@@ -190,13 +197,12 @@ def _record(
                 body,
                 [passed([x], y) for x, y in zip(operands[first:], body.invars, strict=True)],
                 operations,
-                frames,
-                scopes,
+                call,
             )
             for body, first in jaxprs.bodies_of(equation)
         ]
         if not ends:
-            return add(equation.primitive.name, operands, equation.outvars)
+            return add(call.name, operands, equation.outvars)
         return [passed(own, x) for x, *own in zip(equation.outvars, *ends, strict=True)]
 
     def as_values(values: Sequence[object], variables: Sequence[Variable]) -> list[Value]:
@@ -215,6 +221,12 @@ def library_of(frame: Frame) -> str | None:
             return name
     is_standard = frame.file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     return "python" if is_standard and "-packages" not in frame.file else None
+
+
+def is_in_optimiser(operation: Operation) -> bool:
+    """Whether `jsparse.train` makes it."""
+    folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "train", "")
+    return any(x.file.startswith(folder) for x in operation.frames)
 
 
 def place_in(frames: Iterable[Frame]) -> str | None:
