@@ -22,7 +22,9 @@ from jsparse.ops.embedding.table import as_table
 from jsparse.tables.features import Feature, look_up
 from jsparse.tables.sharding import init_table
 from jsparse.tables.stacks import Stack, Tables, filled
+from jsparse.train.interop import Transformation
 from jsparse.train.optimizer import Optimizer
+from jsparse.train.touched_rows.refusals import sees_part_of_the_tables
 
 _LARGEST_WHOLE_BYTES = 2**20
 _MOST_STACKED_ROWS = np.iinfo(np.int32).max
@@ -37,7 +39,7 @@ class TableConfig:
         dim: The width of a row.
         initializer: `initializer(key, shape, dtype)`, as in `jax.nn.initializers`. By default,
             normal with a standard deviation of `dim ** -0.5`.
-        optimizer: The table's rule. By default, that of the collection.
+        optimizer: The table's rule, or a result of `lazy`. By default, that of the collection.
         combiner: How a bag becomes one row; see `jsparse.embedding_lookup_sparse`.
         name: What checkpoints call the table. It also seeds its initial values.
         dtype: A floating-point dtype.
@@ -52,7 +54,7 @@ class TableConfig:
     vocabulary_size: int
     dim: int
     initializer: Callable[..., Array] | None = None
-    optimizer: Optimizer | None = None
+    optimizer: Optimizer | Transformation | None = None
     combiner: Combiner = "mean"
     _: dataclasses.KW_ONLY
     name: str
@@ -125,7 +127,7 @@ class TableCollection:
     def __init__(
         self,
         features: Mapping[str, FeatureConfig],
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Transformation | None = None,
         *,
         mesh: Mesh | None = None,
         axis_name: AxisName | None = None,
@@ -202,7 +204,10 @@ class TableCollection:
         arrays, states = {}, {}
         for stack in self._layout:
             own = (x.stacks[stack.key] for x in arguments.values())
-            arrays[stack.key], states[stack.key] = self._optimizer(stack).apply(*own)
+            optimizer = self._optimizer(stack)
+            is_shared = sum(self._optimizer(x) is optimizer for x in self._layout) > 1
+            with sees_part_of_the_tables(is_shared and isinstance(optimizer, Transformation)):
+                arrays[stack.key], states[stack.key] = optimizer.apply(*own)
         return Tables(arrays, self._layout), Tables(states, self._layout)
 
     def _stacks(self, mesh: Mesh | None, axes: MeshAxes) -> Iterator[Stack]:
@@ -217,7 +222,7 @@ class TableCollection:
                 sizes = tuple(x.vocabulary_size for x in run)
                 yield Stack(tuple(x.name for x in run), sizes, mesh, own_axes)
 
-    def _optimizer(self, stack: Stack) -> Optimizer:
+    def _optimizer(self, stack: Stack) -> Optimizer | Transformation:
         optimizer = self._tables[stack.names[0]].optimizer or self._default_optimizer
         if optimizer is None:
             raise ValueError(
@@ -277,10 +282,10 @@ def default_initializer(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
 
 
 def _require_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer | None):
+    if not isinstance(optimizer, Optimizer | Transformation | None):
         raise TypeError(
             f"`optimizer` is a {type(optimizer).__name__}, but must be one of jsparse's, such as "
-            "jsparse.train.adagrad(0.1)."
+            "jsparse.train.adagrad(0.1) or jsparse.train.lazy(optax.adam(0.1))."
         )
 
 

@@ -1,4 +1,6 @@
-"""Every public transformation of optax, by how `train.lazy` runs it on a table."""
+"""Every public transformation of optax, with arguments for a model of a "table" and a "w"."""
+
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +24,7 @@ def on_even_steps(step):
     return step % 2 == 0
 
 
-def norm_of(updates):
-    return {"norm": optax.tree.norm(updates)}
-
-
+UNANNOTATED = {"MultiSteps", "dog", "dowg", "monitor", "scale_by_factored_rms"}
 # The arguments of those that need some. The others are given a rate if they take one.
 ARGUMENTS = {
     "adaptive_grad_clip": (0.1,),
@@ -45,7 +44,6 @@ ARGUMENTS = {
     "freeze": ({"table": True, "w": False},),
     "lookahead": (ADAM, 2, 0.5),
     "masked": (ADAM, is_matrix),
-    "measure_with_ema": (optax.tree.norm, 0.9),
     "mechanize": (ADAM,),
     "monitor": ({"norm": optax.tree.norm},),
     "multi_transform": ({True: ADAM, False: SGD}, is_matrix),
@@ -71,16 +69,28 @@ ARGUMENTS = {
 MADE_BY_HAND = {
     "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adamw)(RATE, b1=0.8),
     "inject_stateful_hyperparams": lambda: optax.inject_stateful_hyperparams(optax.sgd)(RATE),
-    "optimistic_adam_v2": lambda: optax.optimistic_adam_v2(RATE),
+    "measure_with_ema": lambda: optax.monitor({"x": optax.measure_with_ema(optax.tree.norm, 0.9)}),
+    "scale_by_muon": lambda: contrib.scale_by_muon(
+        weight_dimension_numbers={"table": contrib.MuonDimensionNumbers()}
+    ),
     "selective_transform": lambda: optax.selective_transform(
         ADAM, freeze_mask={"table": False, "w": True}
     ),
 }
 
 
-def make(name):
-    import inspect
+def public_names():
+    def is_factory(x):
+        is_function = inspect.isfunction(x) or hasattr(x, "func")
+        return is_function and "GradientTransformation" in str(
+            inspect.signature(x).return_annotation
+        )
 
+    found = {k for module in (optax, contrib) for k, x in vars(module).items() if is_factory(x)}
+    return {x for x in found if not x.startswith("_")} | UNANNOTATED
+
+
+def make(name):
     if name in MADE_BY_HAND:
         return MADE_BY_HAND[name]()
     factory = getattr(contrib, name) if hasattr(contrib, name) else getattr(optax, name)

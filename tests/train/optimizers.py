@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jsparse
+from jsparse._core.slices import is_slices
 
 from helpers import random_values
 
@@ -37,6 +39,30 @@ def messy_slices(rng, shape, dtype=np.float32):
 
 def touched(slices):
     return np.isin(np.arange(slices.shape[0]), slices.indices)
+
+
+def dense_step(tx, grads, state, params, **extra):
+    """optax's own step, on gradients that it gets dense."""
+    grads = jax.tree.map(lambda x: densely(x) if is_slices(x) else x, grads, is_leaf=is_slices)
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def densely(slices):
+    zeros = jnp.zeros(slices.shape, slices.dtype)
+    return zeros.at[slices.indices].add(slices.values, mode="drop", wrap_negative_indices=False)
+
+
+def only_rows(is_touched, new, old):
+    """`new`, but with `old`'s untouched rows in each leaf of the table's height."""
+
+    def choose(path, x):
+        if np.shape(x)[:1] != is_touched.shape:
+            return x
+        return np.where(is_touched.reshape(-1, *[1] * (x.ndim - 1)), x, before[path])
+
+    before = dict(jax.tree.leaves_with_path(old))
+    return jax.tree.map_with_path(choose, new)
 
 
 def run(optimizer, params, gradients):

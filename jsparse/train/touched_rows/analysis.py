@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from jsparse._core.dataflow import Node, Operation, needed_for
-from jsparse.train.touched_rows.refusals import refuse
+from jsparse.train.touched_rows.refusals import refuse, refuse_partial_reduction
 
 _KEEP_ZEROS = {
     *("abs", "conj", "convert_element_type", "copy", "device_put", "expm1", "log1p", "neg"),
@@ -113,6 +113,7 @@ class TableRows:
         for reduction in self.reductions:
             if self.rest(*reduction.operands) is Rest.UNKNOWN:
                 refuse(reduction, name, "reduces over all rows, the untouched ones too")
+            refuse_partial_reduction(reduction)
 
     def _neighbours(self, node: Node) -> Iterator[Node]:
         """What is computed row by row from `node`, and what it is so computed from."""

@@ -41,17 +41,37 @@ _DELAYING_STATES = {
 _DENSELY = "Give it jax.grad's dense gradients, or use optax.adam."
 _WHOLE_MODEL_STATES = {
     "LookaheadState": ("lookahead", "For averaged weights, use jsparse.train.ema."),
-    "DifferentiallyPrivateAggregateState": ("differentially_private_aggregate", _DENSELY),
+    "DifferentiallyPrivateAggregateState": (
+        "differentially_private_aggregate",
+        "It is part of dpsgd. " + _DENSELY,
+    ),
     "ScaleByBacktrackingLinesearchState": ("scale_by_backtracking_linesearch", _DENSELY),
     "ScaleByZoomLinesearchState": ("scale_by_zoom_linesearch", "It is part of lbfgs. " + _DENSELY),
     "SophiaState": ("sophia", _DENSELY),
 }
 _UPDATE_FUNCTION = re.compile(r"_?(\w+)\.<locals>\.(update|update_fn)\b")
 
+# A context in which a transformation gets only some of the tables that it was made for. Functions
+# are traced anew for each of its values.
+sees_part_of_the_tables = jax.make_user_context(False)
+
+
+def refuse_partial_reduction(operation: Operation) -> None:
+    if sees_part_of_the_tables.value:
+        raise ValueError(
+            f"`{_transformation_of(operation)}` reduces over rows, but a collection gives its "
+            "optimiser one stack at a time. Leave the collection without one, and treat its Tables "
+            "as parameters of your own jsparse.train.lazy(tx)."
+        )
+
+
+def _transformation_of(operation: Operation) -> str:
+    matches = (_UPDATE_FUNCTION.match(x.function) for x in frames_of(operation.origin))
+    return next((x[1] for x in matches if x), "")
+
 
 def refuse(operation: Operation, table: str, reason: str) -> NoReturn:
-    matches = (_UPDATE_FUNCTION.match(x.function) for x in frames_of(operation.origin))
-    name = next((x[1] for x in matches if x), "")
+    name = _transformation_of(operation)
     if name not in _SUBSTITUTES:
         reason += f", in {describe(operation.origin)}"
     _raise(name, table, reason, _SUBSTITUTES.get(name))
