@@ -21,7 +21,7 @@ from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.row_update.rule import Clock, Role
 from jsparse.kernels.shared.backends import call_native
 
-from kernels.row_updates import update_rows
+from kernels.row_updates import expected_reports, update_rows, visit_with_reports
 
 F32, F64, BF16, I32, I64 = np.float32, np.float64, jnp.bfloat16, np.int32, np.int64
 
@@ -300,6 +300,15 @@ def test_row_update(rng, rule, width, dtype, index, lengths):
     for ours, theirs in zip(updated, expected, strict=True):
         relative = 2**-8 if ours.dtype == BF16 else 1e-5
         np.testing.assert_allclose(ours.astype(F64), theirs, relative, 1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize("width", [1, 7, 264])
+def test_row_update_with_reports(rng, width):
+    ids = ids_with_padding(rng, LENGTHS, len(LENGTHS), I32)
+    arrays = [whole_numbers(rng, (len(LENGTHS), width), F32) for _ in range(3)]
+    terms = RowTerms(ids, whole_numbers(rng, (len(ids), width), F32))
+    actual = run("row_update", visit_with_reports, arrays, terms)
+    jax.tree.map(np.testing.assert_array_equal, actual, expected_reports(arrays, terms))
 
 
 @pytest.mark.parametrize("width", [3, 136])

@@ -88,6 +88,79 @@ def test_memory_with_a_narrow_table(route, dtype, implementation):
     assert temporary_bytes(route, make("adagrad", stochastic_rounding=True), 10**7, dtype) < 10**5
 
 
+def with_a_metric_of_the_updates(optimizer, params, state, batches):
+    updates, state = optimizer.update(grad_fn(params, batches[0]), state, params)
+    return optax.apply_updates(params, updates), state, jsparse.train.global_norm(updates)
+
+
+def in_a_train_state(optimizer, params, state, batches):
+    train_state = pytest.importorskip("flax.training.train_state", exc_type=ImportError)
+    own = train_state.TrainState(0, loss_fn, params, optimizer, state)
+    own = own.apply_gradients(grads=grad_fn(params, batches[0]))
+    return own.params, own.opt_state
+
+
+def frozen(optimizer, params, state, batches):
+    loss, grads = jsparse.value_and_grad(loss_fn)(params, batches[0])
+    updates, state = optimizer.update(grads, state, params)
+    return optax.apply_updates(params, updates), state, loss
+
+
+ADAM, EMA = make("adam"), jsparse.train.ema(0.9)
+CHAIN = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1, eps=1e-3))
+LAZY = jsparse.train.lazy(optax.apply_if_finite(CHAIN, 3))
+LABELS = {"table": "frozen", "w": "trained"}
+FREEZING = optax.partition({"frozen": optax.set_to_zero(), "trained": ADAM}, LABELS)
+WAITING = jsparse.train.multi_steps(LAZY, 4, capacity=48)
+USUAL_STEPS = {
+    "lazy, fused": (fused, LAZY),
+    "lazy": (with_optax_apply_updates, LAZY),
+    "lazy, TrainState": (in_a_train_state, LAZY),
+    "lazy, a metric": (with_a_metric_of_the_updates, LAZY),
+    "ours": (with_optax_apply_updates, ADAM),
+    "ours, a metric": (with_a_metric_of_the_updates, ADAM),
+    "ours, guarded": (with_optax_apply_updates, optax.apply_if_finite(ADAM, 3)),
+    "frozen": (frozen, FREEZING),
+    "lazy, frozen": (frozen, jsparse.train.lazy(FREEZING)),
+    "ema, last": (with_optax_apply_updates, optax.chain(ADAM, EMA)),
+    "ema, first": (with_optax_apply_updates, optax.chain(EMA, ADAM)),
+    "multi_steps": (with_optax_apply_updates, WAITING),
+}
+
+
+@pytest.mark.promotes
+@pytest.mark.parametrize("name", USUAL_STEPS)
+def test_memory_of_the_usual_steps(name, implementation):
+    assert_memory_ignores_the_height(*USUAL_STEPS[name])
+
+
+@pytest.mark.promotes
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["lazy", "ours", "ours, a metric", "ours, guarded", "frozen"])
+def test_memory_of_the_usual_steps_with_a_narrow_table(name, dtype, implementation):
+    assert temporary_bytes(*USUAL_STEPS[name], 10**7, dtype) < 10**5
+
+
+@pytest.mark.promotes
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+@pytest.mark.parametrize("optimizer", [ADAM, jsparse.train.lazy(optax.adam(0.1))])
+def test_update_and_apply_updates_become_one_row_update(optimizer, implementation):
+    def count_row_updates(route):
+        step, arguments = step_and_arguments(route, optimizer, 10**6)
+        return step.lower(*arguments).compile().as_text().count('target="jsparse_row_update"')
+
+    assert count_row_updates(with_optax_apply_updates) == count_row_updates(in_a_train_state) == 1
+    assert count_row_updates(with_a_metric_of_the_updates) > 1
+
+
+@pytest.mark.promotes
+@pytest.mark.parametrize("name", ["lazy", "ours, a metric", "ema, last"])
+def test_the_usual_steps_lower_for_tpu(name):
+    step, arguments = step_and_arguments(*USUAL_STEPS[name], 10**6)
+    assert "custom_call" not in lowered_for_tpu(step, *arguments, has_own_products=True)
+
+
 @pytest.mark.parametrize(
     ("route", "name"),
     [*((fused, x) for x in NAMES), (clipped_in_a_chain, "adam"), (accumulated_and_clipped, "ftrl")],

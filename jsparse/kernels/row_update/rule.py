@@ -76,7 +76,7 @@ def update_all_rows(
     """Every row updated, then the reports. `ids` says which rows of a larger table these are."""
     seen = update.seen(rows)
     results = jax.vmap(update.function)(gradient.astype(seen[0].dtype), *seen)
-    reads = None if ids is None else results[0]  # Only rows that are written back need an order.
+    reads = None if ids is None else results  # Only rows that are written back need an order.
     ids = jnp.arange(len(gradient), dtype=np.uint32) if ids is None else ids
     stored = [
         update.stored(role, old, new, ids, reads)
