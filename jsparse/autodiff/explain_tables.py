@@ -96,7 +96,8 @@ def _tables_among(returned: dict[Value, Uses], after_gradient: set[Value]) -> li
     known = {sign for x in tables for sign in signs(x)}
     for x, own in floats.items():
         is_state = own.row_writes and any(x.shape[0] == y.shape[0] for y in tables)
-        if not (is_state or signs(x) <= known):
+        is_buffer = own.row_writes and any(map(is_in_optimiser, own.whole))  # As in `multi_steps`.
+        if not (is_state or is_buffer or signs(x) <= known):
             tables.append(x)
             known |= signs(x)
     return tables or [x for x, own in floats.items() if own.row_writes]
