@@ -70,6 +70,10 @@ class View:
     def shape(self) -> Shape:
         return type_of(self.steps[-1].equation.outvars[0]).shape if self.steps else self.table.shape
 
+    @property
+    def is_sliced(self) -> bool:
+        return any(step.name in SLICES for step in self.steps)
+
     def rows_in_table(self, ids: Array) -> Array:
         for step in reversed(self.steps):
             if step.name in SLICES:
@@ -85,10 +89,14 @@ class View:
             rows = take_rows(*kept_narrow(self.table, own))
         else:
             rows = read_rows(*kept_narrow(self.table, own))
+        return self.changed(rows).reshape(*ids.shape, *self.shape[1:])
+
+    def changed(self, elements: Array) -> Array:
+        """What the steps make of some elements of the table."""
         for step in self.steps:
             if step.name in _ELEMENTWISE:
-                rows = step.applied_to(rows)
-        return rows.reshape(*ids.shape, *self.shape[1:])
+                elements = step.applied_to(elements)
+        return elements
 
 
 def viewed_position(equation: Equation) -> int | None:
@@ -167,12 +175,19 @@ def _gather(equation: Equation, view: View, index: Array) -> Array:
     params, numbers = equation.params, equation.params["dimension_numbers"]
     sizes = params["slice_sizes"]
     ids, is_inside = rows_of_windows(index, numbers.start_index_map, sizes[0], view.shape[0])
-    rows = view.rows_at(ids)
-    if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-        fill = np.array(params["fill_value"]).astype(rows.dtype)
-        rows = jnp.where(along_rows(is_inside, rows), rows, fill)
-    rows = lax.squeeze(rows, [ids.ndim - 1 + axis for axis in numbers.collapsed_slice_dims])
-    return jnp.moveaxis(rows, range(ids.ndim - 1, rows.ndim), numbers.offset_dims)
+    has_same_layout = not view.is_sliced and view.shape == view.table.shape
+    if has_same_layout and not explicit_mesh(view.table, index):
+        # The user's own gather keeps its hints, and `checkify` still sees its ids.
+        operands = vary_alike(kept_narrow(view.table, index))
+        result = view.changed(bind(equation, operands, fill_value=0)[0])
+    else:
+        collapsed = [ids.ndim - 1 + axis for axis in numbers.collapsed_slice_dims]
+        rows = lax.squeeze(view.rows_at(ids), collapsed)
+        result = jnp.moveaxis(rows, range(ids.ndim - 1, rows.ndim), numbers.offset_dims)
+    if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return result
+    is_inside = jnp.expand_dims(is_inside[..., 0], numbers.offset_dims)
+    return jnp.where(is_inside, result, np.array(params["fill_value"]).astype(result.dtype))
 
 
 def _sum_rows(equation: Equation, weights: Array | None, view: View, pattern: Pattern) -> Array:
@@ -182,7 +197,7 @@ def _sum_rows(equation: Equation, weights: Array | None, view: View, pattern: Pa
         table, scale, is_rounded = fused
         if scale is not None:
             weights = scale * (jnp.ones_like(cols, scale.dtype) if weights is None else weights)
-        if any(step.name in SLICES for step in view.steps):
+        if view.is_sliced:
             by_row = pattern.by_row
             by_row = by_row and by_row._replace(sources=view.rows_in_table(by_row.sources))
             pattern = Pattern(pattern.rows, view.rows_in_table(cols), by_row)

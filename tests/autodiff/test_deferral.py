@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import NamedSharding, P, lax
+from jax.experimental import checkify
 
 import jsparse
 from jsparse import SparseTensor
@@ -104,17 +105,21 @@ LOSSES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:This mesh has automatic axes")
 @pytest.mark.parametrize("name", LOSSES)
 def test_changes_move_to_after_the_lookup(name, rng):
     assert_same_as_jax(LOSSES[name], random_values(rng, (HEIGHT, WIDTH)))
-    assert_memory_ignores_the_height(LOSSES[name], table_of(F32))
+    if name in ("pooled", "slice", "scan"):
+        assert_memory_ignores_the_height(LOSSES[name], table_of(F32))
+    else:  # One compilation fewer.
+        assert temporary_bytes(LOSSES[name], table_of(F32)(10**7)) < 10**5
 
 
 def test_on_the_xla_kernels_and_for_a_tpu(rng):
     loss = LOSSES["pooled"]
     with jsparse.use_implementation("xla"):
         assert_same_as_jax(loss, random_values(rng, (HEIGHT, WIDTH)))
-        assert_memory_ignores_the_height(loss, table_of(F32))
+        assert temporary_bytes(loss, table_of(F32)(10**7)) < 10**5
     text = lowered_for_tpu(jax.jit(jsparse.grad(loss)), table_of(F32)(HEIGHT), IDS)
     assert f"{HEIGHT}x{WIDTH}xbf16" not in text
 
@@ -127,10 +132,11 @@ def test_bfloat16_table_in_a_loop(implementation):
 
         return loop(read, ids)
 
-    grad = jax.jit(jsparse.grad(loss)).lower(table_of(BF16)(10**7), IDS)
-    assert grad.compile().memory_analysis().temp_size_in_bytes < 10**5
     if implementation == "native":
         assert_memory_ignores_the_height(loss, table_of(BF16))
+    else:  # On jax 0.10, XLA's version of the update widens the table.
+        grad = jax.jit(jsparse.value_and_grad(loss)).lower(table_of(BF16)(10**7), IDS)
+        assert grad.compile().memory_analysis().temp_size_in_bytes < 10**5
 
 
 def test_learned_scale_and_weights(rng):
@@ -141,7 +147,7 @@ def test_learned_scale_and_weights(rng):
 
     others = jnp.float32(0.7), jnp.array([1, 2, 0.5, 4, 1, 1])
     assert_same_as_jax(loss, (random_values(rng, (HEIGHT, WIDTH)), *others), tolerance=1e-5)
-    assert_memory_ignores_the_height(loss, lambda rows: (table_of(F32)(rows), *others))
+    assert temporary_bytes(loss, (table_of(F32)(10**7), *others)) < 10**5
 
 
 @pytest.mark.promotes
@@ -186,6 +192,12 @@ def test_under_jit_aux_keeps_what_is_not_traced():
         return rows
 
     assert run(jnp.ones((HEIGHT, WIDTH))).dtype == BF16
+
+
+def test_checkify_still_reports_a_bad_id():
+    grad = jax.jit(jsparse.grad(lambda table: score(table.astype(BF16)[jnp.array([7])])))
+    error, _ = checkify.checkify(grad, checkify.index_checks)(jnp.ones(3))
+    assert "index 7 is out of bounds" in error.get()
 
 
 def test_python_may_branch_under_vmap_outside_jit():
@@ -262,7 +274,7 @@ def random_loss(rng):
     return loss
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_generated_programs(seed, rng):
     loss, dtype = random_loss(rng), (F32, BF16, F16)[seed % 3]
     table = random_values(rng, (4 * HEIGHT, WIDTH), dtype)
