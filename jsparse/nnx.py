@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import jax
 import numpy as np
+import optax
 from jax import Array
 
 from jsparse import autodiff
@@ -26,7 +27,7 @@ except ModuleNotFoundError as error:
         "jsparse.nnx needs Flax. Install it with: pip install 'jsparse[flax]'", name=error.name
     ) from error
 
-__all__ = ["EmbeddingBag", "EmbeddingCollection", "Linear", "grad", "value_and_grad"]
+__all__ = ["EmbeddingBag", "EmbeddingCollection", "Linear", "Optimizer", "grad", "value_and_grad"]
 
 # A module can then hold a fixed matrix as a plain attribute, as it can an array.
 nnx.register_data_type(SparseTensor)
@@ -276,6 +277,43 @@ def _as_flags(require_sparse: PyTree) -> PyTree:
         return found
 
     return flags
+
+
+class Optimizer(nnx.Optimizer):
+    """`nnx.Optimizer`, for a model with a `SparseTensor` parameter or an `EmbeddingCollection`.
+
+    If a parameter is a pytree, Flax's own class turns its optimiser state into a mapping in the
+    first step, and so fails in the second. For other models the two are the same.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = nnx.Dict(matrix=nnx.Param(jsparse.SparseTensor([[0, 1]], [1.0], (2, 2))))
+        >>> optimizer = jsparse.nnx.Optimizer(model, jsparse.train.adam(0.25), wrt=nnx.Param)
+        >>> gradient = jsparse.nnx.grad(lambda m: m.matrix.get_value().values.sum())
+        >>> for _ in range(2):
+        ...     _ = optimizer.update(model, gradient(model))
+        >>> print(model.matrix.get_value().values.round(3))
+        [0.5]
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: nnx.filterlib.Filter,
+        graph: bool | None = None,
+    ) -> None:
+        super().__init__(model, tx, wrt=wrt, graph=graph)
+
+        def one_for_each_array(variable: nnx.Variable) -> PyTree:
+            return jax.tree.map(variable.replace, variable.get_value())
+
+        self.opt_state = nnx.data(
+            jax.tree.map(
+                one_for_each_array, self.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable)
+            )
+        )
 
 
 class EmbeddingBag(nnx.Module):

@@ -10,6 +10,7 @@ from flax import nnx
 import jsparse
 import jsparse.nnx
 from jsparse import IndexedSlices, SparseTensor
+from jsparse.tables import FeatureConfig, TableCollection, TableConfig
 
 from helpers import assert_close
 
@@ -233,17 +234,19 @@ class Pruned(nnx.Module):
         return (self.weights.get_value() @ (self.fixed @ np.ones(3) + np.array([0, 2, 0]))).sum()
 
 
+CLIPPED_MOMENTUM = optax.chain(optax.clip_by_global_norm(2**0.5), optax.sgd(0.5, momentum=0.5))
+
+
 @pytest.mark.parametrize(
-    "tx",
+    ("make", "tx", "expected"),
     [
-        jsparse.train.sgd(0.25),
-        jsparse.train.lazy(optax.chain(optax.clip_by_global_norm(8**0.5 / 2), optax.sgd(0.5))),
+        (nnx.Optimizer, jsparse.train.sgd(0.25), [0, 1, 0]),
+        (jsparse.nnx.Optimizer, jsparse.train.lazy(CLIPPED_MOMENTUM), [-0.25, 0.75, 0]),
     ],
-    ids=["own", "lazy"],
 )
-def test_a_sparse_tensor_trains_as_a_parameter(tx):
+def test_a_sparse_tensor_trains_as_a_parameter(make, tx, expected):
     model = Pruned()
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    optimizer = make(model, tx, wrt=nnx.Param)
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer):
@@ -253,5 +256,25 @@ def test_a_sparse_tensor_trains_as_a_parameter(tx):
     step(model, optimizer)
     trained = model.weights.get_value()
     assert trained.indices.tolist() == [[0, 1], [2, 2], [-1, -1]]
-    assert_close(trained.values, np.array([0.0, 1.0, 0.0]))
+    assert_close(trained.values, np.float32(expected))
     assert model.fixed.values.tolist() == [1, 2, 0]
+
+
+def test_a_collection_trains_with_state_that_keeps_its_form():
+    table = TableConfig(10, 2, initializer=ramp, name="items")
+    model = jsparse.nnx.EmbeddingCollection(
+        TableCollection({"id": FeatureConfig(table)}), rngs=nnx.Rngs(0)
+    )
+    tx = jsparse.train.lazy(optax.sgd(1.0, momentum=0.5))
+    optimizer = jsparse.nnx.Optimizer(model, tx, wrt=nnx.Param)
+    (before,), form = jax.tree.leaves(model), jax.tree.structure(optimizer)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, jsparse.nnx.grad(lambda m: m({"id": IDS})["id"].sum())(model))
+
+    step(model, optimizer)
+    step(model, optimizer)
+    counts = np.bincount(IDS, minlength=10)[:, None]
+    assert_close(jax.tree.leaves(model), [before - 2.5 * counts])
+    assert jax.tree.structure(optimizer) == form
