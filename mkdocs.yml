@@ -20,6 +20,7 @@ nav:
   - index.md
   - capacity.md
   - gradients.md
+  - optax.md
   - optimisers.md
   - flax.md
   - explain.md

@@ -63,7 +63,11 @@ def ema(decay: Scalar) -> Ema:
         >>> print(ema.read(state, table))
         [3. 2. 0.]
     """
-    if callable(decay) or jnp.ndim(decay) or (is_concrete(decay) and not 0 <= float(decay) <= 1):
+    if (
+        callable(decay)
+        or jnp.ndim(decay)
+        or (is_concrete(decay) and not 0 <= np.asarray(decay) <= 1)
+    ):
         raise ValueError(f"`decay` is {decay!r}, but must be a number from 0 to 1.")
 
     def caught_up(average: Array, weights: Array, steps: Array) -> Array:

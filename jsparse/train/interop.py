@@ -83,7 +83,7 @@ def _record_sums(changes: PyTree, params: PyTree, new_params: PyTree) -> None:
     old, new = by_path(params), by_path(new_params)
     for path, change in by_path(changes).items():
         if is_slices(change) and path in old:
-            vars(change)["_known_sum"] = (old[path], new[path])
+            object.__setattr__(change, "_known_sum", (old[path], new[path]))
 
 
 def _show_equinox_the_leaves() -> None:
@@ -119,7 +119,7 @@ def fitted_to_branch(changes: SameTree, grads: PyTree) -> SameTree:
             change = _written_out(change, max(change.capacity, origin.capacity), origin.dtype)
         if _types(change) != _types(origin):
             _write_out_in_next_branch(origin, change.capacity)
-        vars(change)["_origin"] = origin
+        object.__setattr__(change, "_origin", origin)
         return change
 
     return jax.tree.map_with_path(fit, changes, is_leaf=is_slices) if origins else changes
@@ -142,7 +142,7 @@ def _write_out_in_next_branch(grad: IndexedSlices, capacity: int) -> None:
     def flattened_as(own: IndexedSlices) -> IndexedSlices:
         if current_trace() is this_branch:
             return own
-        del vars(own)["_flattened_as"]
+        object.__delattr__(own, "_flattened_as")
         return _written_out(own, capacity, own.dtype) if is_closed_over(own._leaves[1]) else own
 
-    vars(grad)["_flattened_as"] = flattened_as
+    object.__setattr__(grad, "_flattened_as", flattened_as)

@@ -1,6 +1,7 @@
 """Any optax transformation, on the rows that a gradient touches."""
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +78,7 @@ def _without_patterns(tree: PyTree) -> PyTree:
         if not is_sparse(leaf):
             return leaf
         values = jnp.where(leaf.entry_mask(), leaf.values, 0)
-        return SparseTensor._unchecked(None, values, leaf.shape)
+        return SparseTensor._unchecked(cast(Array, None), values, leaf.shape)
 
     return jax.tree.map(strip, tree, is_leaf=is_sparse)
 

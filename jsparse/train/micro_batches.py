@@ -100,8 +100,8 @@ def multi_steps(
         tree: TreeDef
         own, tree = jax.tree.flatten(params, is_sparse)
         sums = map(_no_sums, own, leaves.spread_over(capacity, params, is_sparse))
-        counters = (jnp.zeros((), np.int32) for _ in range(2))
-        return MultiStepsState(*counters, inner.init(params), tree.unflatten(sums))
+        mini_step, steps = jnp.zeros((), np.int32), jnp.zeros((), np.int32)
+        return MultiStepsState(mini_step, steps, inner.init(params), tree.unflatten(sums))
 
     def step(
         grads: PyTree, state: MultiStepsState, params: PyTree, **extra: PyTree

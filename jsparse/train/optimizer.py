@@ -221,9 +221,9 @@ class Optimizer:
                 f"`state` {found}, but this optimiser needs a State with slots {names}. Make it "
                 "with this optimiser's `init`, and pass (grads, state, params) in that order."
             )
-        rate, decay = (
-            x(state.count) if callable(x) else x for x in (self.learning_rate, self.weight_decay)
-        )
+        rate, decay = self.learning_rate, self.weight_decay
+        rate = rate(state.count) if callable(rate) else rate
+        decay = decay(state.count) if callable(decay) else decay
         count = jnp.asarray(optax.safe_increment(state.count), np.int32)
         tree: TreeDef
         paths_and_params, tree = jax.tree.flatten_with_path(params, is_table)

@@ -39,7 +39,7 @@ class Slot:
     dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
-        if self._role is Role.REAL:
+        if self.dtype is None or self._role is Role.REAL:
             return
         if not jnp.issubdtype(self.dtype, jnp.integer):
             raise ValueError(

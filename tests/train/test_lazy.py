@@ -63,7 +63,9 @@ def assert_steps_equal_dense(tx, rng, shape=(7, 3), dtype=np.float32, tolerance=
     "tx",
     [
         GUARDED,
-        optax.chain(optax.adagrad(0.1), optax.clip_by_global_norm(0.01)),
+        optax.chain(
+            optax.adagrad(0.1), optax.snapshot("x", statistics), optax.clip_by_block_rms(0.01)
+        ),
         optax.adafactor(0.1, min_dim_size_to_factor=2, multiply_by_parameter_scale=False),
         optax.chain(optax.snapshot("x", statistics), optax.sgd(0.1)),
         optax.chain(optax.adam(0.1), optax.freeze({"table": True, "w": False})),

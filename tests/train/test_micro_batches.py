@@ -35,10 +35,10 @@ def test_steps_equal_those_of_optax(ours, theirs, every_k, capacity, is_mean, im
         grads = jsparse.grad(lambda p: p["scale"] * loss_fn(p, ids))(params)
         updates, _ = ours.update(grads, state, params)
         written_out = optax.apply_updates(params, jax.tree.map(lambda x: x, updates))
-        dense_state = dense_state._replace(inner_opt_state=jax.tree.unflatten(
-            jax.tree.structure(dense_state.inner_opt_state),
-            jax.tree.leaves(state.inner_opt_state),
-        ))  # fmt: skip
+        # The inner states have their leaves in the same order.
+        tree = jax.tree.structure(dense_state.inner_opt_state)
+        inner = tree.unflatten(jax.tree.leaves(state.inner_opt_state))
+        dense_state = dense_state._replace(inner_opt_state=inner)
         return (
             ours.apply(grads, state, params),
             written_out,
@@ -123,6 +123,6 @@ def test_bad_arguments_are_refused():
         train.multi_steps(train.sgd(1.0), 0, capacity=2)
     with pytest.raises(ValueError, match="dense, with 9 rows, but its `capacity` is 2"):
         after_steps(train.multi_steps(train.sgd(1.0), 2, capacity=2), [jnp.ones(9)])
-    with pytest.raises(ValueError, match="has shape \\(4,\\)|of shape \\(4,\\)"):
+    with pytest.raises(ValueError, match=r"of shape \(4,\)"):
         opt = train.multi_steps(train.sgd(1.0), 2, capacity=2)
         after_steps(opt, [jsparse.IndexedSlices([1.0], [0], (4,))])

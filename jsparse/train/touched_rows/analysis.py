@@ -7,7 +7,7 @@ reading them: that holds for a gradient's norm, but not for the weights'.
 
 import enum
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -66,8 +66,9 @@ def row_operands(operation: Operation, height: int) -> list[Node] | None:
         return operands if is_merged or before[0] == shape[0] else None
     if name == "transpose":
         return operands if params["permutation"][0] == 0 else None
-    removed = params.get("axes", params.get("dimensions"))
-    return operands if name != "reshape" and 0 not in removed else None
+    if name == "reshape":
+        return None
+    return None if 0 in params["dimensions" if name == "squeeze" else "axes"] else operands
 
 
 class TableRows:
@@ -117,7 +118,7 @@ class TableRows:
 
     def _neighbours(self, node: Node) -> Iterator[Node]:
         """What is computed row by row from `node`, and what it is so computed from."""
-        rows = node.source and row_operands(node.source, self.height)
+        rows = row_operands(node.source, self.height) if node.source else None
         if rows is not None:
             yield from rows
         elif node.source and self.height > 1:
@@ -132,9 +133,14 @@ class TableRows:
             else:
                 refuse(user, self.name, "works on the whole table at once")
 
-    def operations_for(self, nodes: Iterable[Node]) -> list[Operation]:
+    def operations_for(self, nodes: Iterable[Node], known: Container[Node] = ()) -> list[Operation]:
         """What must be run on a row to get that row of these values."""
-        return needed_for(nodes, self._operations)
+        return needed_for(nodes, [x for x in self._operations if x.results[0] not in known])
+
+    def reads_given_rows(self, operations: Sequence[Operation]) -> bool:
+        """Whether the operands of these depend on more of a row than its gradient."""
+        earlier = self.operations_for(x for operation in operations for x in operation.operands)
+        return any(x in self.given for own in (*earlier, *operations) for x in own.operands)
 
     def rest(self, node: Node) -> Rest:
         if node.literal is not None and not np.any(node.literal):

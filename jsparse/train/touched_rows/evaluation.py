@@ -76,6 +76,7 @@ class _Step:
             refuse_whole_model_steps(state, name)
             leaves.check_gradient(grad, weights.get(path, grad), f"grads{name}", f"params{name}")
         self._values: dict[Node, Value] = {}
+        self._result_tree: TreeDef
         self._trace(step, grads, state, params)
         self._tables = self._find_tables()
         owners = {
@@ -204,8 +205,8 @@ class _Step:
             table.evaluator.total(x, own, ids) for x, own in zip(reductions, shares, strict=True)
         ]
         self._values.update((x.results[0], own) for x, own in zip(reductions, totals, strict=True))
-        # Not the ids, so that all passes share one sort.
-        terms = terms._replace(values=after(totals, terms.values))
+        if table.rows.reads_given_rows(reductions):
+            terms = terms._replace(ids=after(totals, terms.ids))
         return table._replace(gradient=IndexedSlices._from_terms(terms, table.gradient.shape))
 
     def _arrays(self, table: _Table) -> tuple[list[Node | None], list[Array]]:

@@ -40,14 +40,9 @@ class RowEvaluator:
 
     def total(self, reduction: Operation, shares: Array, ids: Array) -> Array:
         """A reduction over all rows, from the shares of the touched `ids`."""
-        table, (operand,) = self._table, reduction.operands
-        if table.rest(operand) is Rest.ZERO:
-            rest = jnp.zeros(shares.shape[1:], shares.dtype)
-        else:
-            # Only a factor of zero leads from the given rows to here, so any numbers will do.
-            given = {x: self._filled(x, 1) for x in table.given}
-            given[table.gradient] = self._filled(table.gradient, 0)
-            (rest,) = self.shares([reduction], given)
+        table = self._table
+        zeros = {x: self._zeros(x) for x in table.nodes if table.rest(x) is Rest.ZERO}
+        (rest,) = self.shares([reduction], zeros)
         is_touched = ids >= 0
         if reduction.name == "reduce_sum":
             others = jnp.asarray(table.height, shares.dtype) - is_touched.sum().astype(shares.dtype)
@@ -58,12 +53,12 @@ class RowEvaluator:
             total = _COMBINE[reduction.name](shares, axis=0)
         return total.astype(reduction.results[0].type.dtype)
 
-    def _filled(self, node: Node, value: int) -> Array:
-        return jnp.full(node.shape[1:], value, self._dtype(node.type.dtype))
+    def _zeros(self, node: Node) -> Array:
+        return jnp.zeros(self._shape(node), self._dtype(node.type.dtype))
 
     def _evaluate(self, wanted: Sequence[Node], given: Mapping[Node, Array]) -> dict[Node, Array]:
         known = {node: row.reshape(self._shape(node)) for node, row in given.items()}
-        for operation in self._table.operations_for(wanted):
+        for operation in self._table.operations_for(wanted, given):
             rows = row_operands(operation, self._table.height) or ()
             operands = [known[x] if x in rows else self._constant(x) for x in operation.operands]
             known[operation.results[0]] = self._run(operation, operands)
