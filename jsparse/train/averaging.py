@@ -95,12 +95,18 @@ def ema(decay: Scalar) -> Ema:
         return caught_up(average, weights, along_rows(steps, average)).astype(param.dtype)
 
     def read(state: PyTree, params: SameTree) -> SameTree:
-        own = _find_state(state)
-
-        def of_leaf(param: Array, average: Array | None, last_step: Array) -> Array:
-            return param if average is None else read_leaf(param, average, own.count - last_step)
-
-        return jax.tree.map(of_leaf, params, own.average, own.last_step)
+        # By order, since Flax wraps the leaves of a state in other nodes than those of parameters.
+        (count,), averages, last_steps = map(jax.tree.leaves, _find_state(state))
+        trained = [x.shape for x in jax.tree.leaves(params) if leaves.is_trained(x)]
+        if trained != (averaged := [x.shape for x in averages]):
+            raise ValueError(
+                f"`params` has arrays of shapes {trained}, but `state` has averages of {averaged}. "
+                "Pass the parameters that the last `update` led to."
+            )
+        pairs = zip(averages, (count - x for x in last_steps), strict=True)
+        return jax.tree.map(
+            lambda x: read_leaf(x, *next(pairs)) if leaves.is_trained(x) else x, params
+        )
 
     transformation = Ema(_init, as_update(step))
     transformation.read = read

@@ -34,17 +34,15 @@ from jsparse.train.leaves import Gradient
 from jsparse.train.transforms import apply_updates
 
 
-class RowSums(NamedTuple):
-    """One parameter's gradients so far. Checkpoints store the field names."""
+class _Sums(NamedTuple):
+    """One parameter's part of `acc_ids` and `acc_grads`. Both are None if it is not trained."""
 
     ids: Array
-    """The row whose sum each slot holds, or -1. With a slot for every row, slot i is row i's."""
     values: Array
-    """The sums. Those of free slots are stale."""
 
 
 class MultiStepsState(NamedTuple):
-    """The state of `multi_steps`. Checkpoints store its field names, which are optax's."""
+    """The state of `multi_steps`. Checkpoints store its field names, mostly optax's."""
 
     mini_step: Array
     """The number of gradients in the sums."""
@@ -52,7 +50,9 @@ class MultiStepsState(NamedTuple):
     """The number of steps that the optimiser has taken."""
     inner_opt_state: PyTree
     acc_grads: PyTree
-    """A pytree like the parameters, of `RowSums`."""
+    """For each parameter, the sum in each slot. Those of free slots are stale."""
+    acc_ids: PyTree
+    """The row whose sum each slot holds, or -1. With a slot for every row, slot i is row i's."""
 
 
 def multi_steps(
@@ -99,9 +99,9 @@ def multi_steps(
     def init(params: PyTree) -> MultiStepsState:
         tree: TreeDef
         own, tree = jax.tree.flatten(params, is_sparse)
-        sums = map(_no_sums, own, leaves.spread_over(capacity, params, is_sparse))
+        sums = [*map(_no_sums, own, leaves.spread_over(capacity, params, is_sparse))]
         mini_step, steps = jnp.zeros((), np.int32), jnp.zeros((), np.int32)
-        return MultiStepsState(mini_step, steps, inner.init(params), tree.unflatten(sums))
+        return MultiStepsState(mini_step, steps, inner.init(params), *_as_trees(tree, sums))
 
     def step(
         grads: PyTree, state: MultiStepsState, params: PyTree, **extra: PyTree
@@ -110,11 +110,17 @@ def multi_steps(
             every_k(state.gradient_step) if callable(every_k) else every_k, np.int32
         )
         add = functools.partial(_add, divisor=count if use_grad_mean else 1, on_error=on_error)
-        sums = jax.tree.map_with_path(add, grads, state.acc_grads, is_leaf=_is_gradient)
+        tree: TreeDef
+        paths_and_grads, tree = jax.tree.flatten_with_path(grads, _is_gradient)
+        earlier = zip(*map(tree.flatten_up_to, (state.acc_ids, state.acc_grads)), strict=True)
+        sums = [
+            None if ids is None else add(path, grad, _Sums(ids, values))
+            for (path, grad), (ids, values) in zip(paths_and_grads, earlier, strict=True)
+        ]
 
         @jax.jit
         def take_step(sums: PyTree, own: PyTree, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-            totals = jax.tree.map(_total, grads, sums, is_leaf=_is_gradient)
+            totals = tree.unflatten(map(_total, tree.flatten_up_to(grads), sums))
             changes, own = inner.update(totals, own, params, **extra)
             return changes, None if params is None else apply_updates(params, changes), own
 
@@ -126,23 +132,24 @@ def multi_steps(
         changes, params, own = lax.cond(
             is_due, take_step, wait, sums, state.inner_opt_state, params
         )
-        sums = jax.tree.map(
-            lambda x: x._replace(ids=jnp.where(is_due, PADDING, x.ids)),
-            sums,
-            is_leaf=lambda x: isinstance(x, RowSums),
-        )
+        sums = [x and x._replace(ids=jnp.where(is_due, PADDING, x.ids)) for x in sums]
         mini_step = jnp.where(is_due, 0, state.mini_step + 1)
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
-        return changes, params, MultiStepsState(mini_step, steps, own, sums)
+        return changes, params, MultiStepsState(mini_step, steps, own, *_as_trees(tree, sums))
 
     return as_transformation(init, step)
+
+
+def _as_trees(tree: TreeDef, sums: list[_Sums | None]) -> tuple[PyTree, PyTree]:
+    """Flax's optimiser can keep only arrays in the parameters' places, not pairs."""
+    return tree.unflatten(x and x.values for x in sums), tree.unflatten(x and x.ids for x in sums)
 
 
 def _is_gradient(node: object) -> bool:
     return node is None or is_slices(node) or is_sparse(node)
 
 
-def _no_sums(param: PyTree, capacity: int | None) -> RowSums | None:
+def _no_sums(param: PyTree, capacity: int | None) -> _Sums | None:
     if not leaves.is_trained(param):
         return None
     capacity = None if capacity is None or is_sparse(param) else as_size(capacity, "capacity")
@@ -150,20 +157,20 @@ def _no_sums(param: PyTree, capacity: int | None) -> RowSums | None:
     dtype = accumulator_dtype(rows.dtype)
     id_dtype = jax.dtypes.canonicalize_dtype(np.int32 if len(rows) < 2**31 else np.int64)
     if capacity is None or capacity >= len(rows):
-        return RowSums(leaves.filled(rows, PADDING, id_dtype, True), jnp.zeros_like(rows, dtype))
+        return _Sums(leaves.filled(rows, PADDING, id_dtype, True), jnp.zeros_like(rows, dtype))
     values = jnp.zeros((capacity, *rows.shape[1:]), dtype)
-    return RowSums(jnp.full(capacity, PADDING, id_dtype), values)
+    return _Sums(jnp.full(capacity, PADDING, id_dtype), values)
 
 
 def _add(
     path: jax.tree_util.KeyPath,
     grad: PyTree,
-    sums: RowSums | None,
+    sums: _Sums,
     *,
     divisor: Scalar,
     on_error: OnError,
-) -> RowSums | None:
-    if grad is None or sums is None:
+) -> _Sums:
+    if grad is None:
         return sums
     name, capacity = f"grads{jax.tree_util.keystr(path)}", len(sums.ids)
     divisor = jnp.asarray(divisor, sums.values.dtype)
@@ -176,7 +183,7 @@ def _add(
             )
         earlier = jnp.where(along_rows(sums.ids >= 0, rows), sums.values, 0)
         every_row = jnp.zeros_like(sums.ids) + jnp.arange(capacity, dtype=sums.ids.dtype)
-        return RowSums(every_row, earlier + rows / divisor)
+        return _Sums(every_row, earlier + rows / divisor)
     terms = grad._terms
     ids = jnp.where(in_range(terms.ids, grad.shape[0]), terms.ids, PADDING).astype(sums.ids.dtype)
     if capacity == grad.shape[0]:
@@ -191,7 +198,7 @@ def _add(
 
     update = addition()._replace(function=accumulate, roles=(Role.REAL, Role.REAL))
     arrays = [sums.values, (sums.ids >= 0).astype(divisor.dtype)]
-    return RowSums(held, update_rows(update, arrays, terms._replace(ids=slots))[0])
+    return _Sums(held, update_rows(update, arrays, terms._replace(ids=slots))[0])
 
 
 def _with_own_slots(held: Array, ids: Array) -> Array:
@@ -219,7 +226,7 @@ def _describe_overflow(name: str, capacity: int, needed: np.ndarray) -> str:
     )
 
 
-def _total(grad: PyTree, sums: RowSums | None) -> Gradient | PyTree:
+def _total(grad: PyTree, sums: _Sums | None) -> Gradient | PyTree:
     """The sum in the form of the gradients."""
     if grad is None or sums is None:
         return grad

@@ -151,3 +151,23 @@ def test_adding_an_update_keeps_a_narrow_dtype_and_rounds_once(dtype):
     assert [x.dtype for x in new.values()] == [dtype, dtype]
     assert_close(new["table"], ADAM.apply(grads, ADAM.init(params), params)[0]["table"], 0)
     assert dense_of(updates["table"])[1] == pytest.approx(-0.1, rel=1e-4)
+
+
+def test_accumulating_and_averaging_in_an_nnx_optimizer():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from jsparse import nnx as sparse_nnx
+
+    model = nnx.Embed(9, 1, embedding_init=jax.nn.initializers.zeros, rngs=nnx.Rngs(0))
+    ema = train.ema(0.5)
+    tx = optax.chain(train.multi_steps(optax.sgd(8.0), 2, capacity=2), ema)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, ids):
+        optimizer.update(model, sparse_nnx.grad(lambda x: x(ids).sum())(model))
+
+    for row in [2, 0, 1]:
+        step(model, optimizer, jnp.array([row]))
+    assert model.embedding[:3, 0].tolist() == [-4, 0, -4]
+    nnx.update(model, ema.read(optimizer.opt_state, nnx.state(model, nnx.Param)))
+    assert model.embedding[:3, 0].tolist() == [-3, 0, -3]
