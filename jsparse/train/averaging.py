@@ -108,7 +108,7 @@ def ema(decay: Scalar) -> Ema:
             lambda x: read_leaf(x, *next(pairs)) if leaves.is_trained(x) else x, params
         )
 
-    transformation = Ema(_init, as_update(step))
+    transformation = Ema(_init, as_update(_init, step))
     transformation.read = read
     return transformation
 

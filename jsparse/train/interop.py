@@ -1,8 +1,8 @@
-"""What makes sparse changes work, and work fast, in the hands of optax and Equinox."""
+"""What makes sparse changes work, and work fast, in the hands of optax, Flax and Equinox."""
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import TypeAlias
 
 import jax
@@ -19,6 +19,7 @@ from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
 # `step(grads, state, params, **extra_args)` gives the changes, the changed parameters and the new
 # state. Whichever of the first two goes unused costs nothing. `params` may be None.
 FullStep: TypeAlias = Callable[..., tuple[PyTree, PyTree, PyTree]]
+Init: TypeAlias = Callable[[PyTree], PyTree]
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
@@ -27,16 +28,20 @@ class Transformation(optax.GradientTransformationExtraArgs):
     apply: Callable[..., tuple[PyTree, PyTree]]
 
 
-def as_transformation(init: Callable[[PyTree], PyTree], step: FullStep) -> Transformation:
-    transformation = Transformation(init, as_update(step))
+def as_transformation(init: Init, step: FullStep) -> Transformation:
+    transformation = Transformation(init, as_update(init, step))
     transformation.apply = _jit_of_arrays(lambda *args, **extra: step(*args, **extra)[1:])
     return transformation
 
 
-def as_update(step: FullStep) -> Callable[..., tuple[PyTree, PyTree]]:
+def as_update(init: Init, step: FullStep) -> Callable[..., tuple[PyTree, PyTree]]:
     """optax's `update`. Under `jit`, adding its result to `params` yields the fused step's."""
-    whole = _jit_of_arrays(step)
-    only_changes = _jit_of_arrays(lambda *args, **extra: step(*args, **extra)[::2])
+
+    def full_step(grads: PyTree, state: PyTree, params: PyTree, **extra: object) -> PyTree:
+        return step(grads, _with_own_nodes(state, init, params), params, **extra)
+
+    whole = _jit_of_arrays(full_step)
+    only_changes = _jit_of_arrays(lambda *args, **extra: full_step(*args, **extra)[::2])
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
@@ -77,6 +82,29 @@ def _jit_of_arrays(function: Callable[..., SameTree]) -> Callable[..., SameTree]
 def _is_numeric(leaf: object) -> bool:
     is_number = isinstance(leaf, int | float | complex) and not isinstance(leaf, bool)
     return is_number or isinstance(leaf, Array | np.ndarray | np.generic)
+
+
+def _with_own_nodes(state: PyTree, init: Init, params: PyTree) -> PyTree:
+    """Flax's optimiser stores the state of a `SparseTensor` or of `Tables` as a mapping of its own.
+
+    If that is all that differs from what `init` makes, this undoes it.
+    """
+
+    def is_foreign(node: object) -> bool:
+        return isinstance(node, Mapping) and not isinstance(node, dict)
+
+    def by_name(tree: PyTree) -> dict[str, PyTree]:
+        pairs = jax.tree.leaves_with_path(tree)
+        return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
+
+    is_of_arrays = params is not None and all(map(_is_numeric, jax.tree.leaves(params)))
+    if not is_of_arrays or not any(map(is_foreign, jax.tree.leaves(state, is_foreign))):
+        return state
+    expected = jax.eval_shape(init, params)
+    given, names = by_name(state), by_name(expected)
+    if given.keys() != names.keys():
+        return state
+    return jax.tree.unflatten(jax.tree.structure(expected), map(given.get, names))
 
 
 def _record_sums(changes: PyTree, params: PyTree, new_params: PyTree) -> None:

@@ -164,7 +164,7 @@ class Optimizer:
 
     @functools.cached_property
     def _compiled_update(self) -> Callable[..., tuple[PyTree, State]]:
-        return as_update(self._update)
+        return as_update(self._init, self._update)
 
     def _init(self, params: PyTree) -> State:
         tables, tree = jax.tree.flatten(params, is_table)
