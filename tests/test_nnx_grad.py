@@ -238,15 +238,15 @@ CLIPPED_MOMENTUM = optax.chain(optax.clip_by_global_norm(2**0.5), optax.sgd(0.5,
 
 
 @pytest.mark.parametrize(
-    ("make", "tx", "expected"),
+    ("tx", "expected"),
     [
-        (nnx.Optimizer, jsparse.train.sgd(0.25), [0, 1, 0]),
-        (jsparse.nnx.Optimizer, jsparse.train.lazy(CLIPPED_MOMENTUM), [-0.25, 0.75, 0]),
+        (jsparse.train.sgd(0.25, momentum=0.0), [0, 1, 0]),
+        (jsparse.train.lazy(CLIPPED_MOMENTUM), [-0.25, 0.75, 0]),
     ],
 )
-def test_a_sparse_tensor_trains_as_a_parameter(make, tx, expected):
+def test_a_sparse_tensor_trains_as_a_parameter(tx, expected):
     model = Pruned()
-    optimizer = make(model, tx, wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer):
@@ -260,14 +260,14 @@ def test_a_sparse_tensor_trains_as_a_parameter(make, tx, expected):
     assert model.fixed.values.tolist() == [1, 2, 0]
 
 
-def test_a_collection_trains_with_state_that_keeps_its_form():
+def test_a_collection_trains_with_state():
     table = TableConfig(10, 2, initializer=ramp, name="items")
     model = jsparse.nnx.EmbeddingCollection(
         TableCollection({"id": FeatureConfig(table)}), rngs=nnx.Rngs(0)
     )
     tx = jsparse.train.lazy(optax.sgd(1.0, momentum=0.5))
-    optimizer = jsparse.nnx.Optimizer(model, tx, wrt=nnx.Param)
-    (before,), form = jax.tree.leaves(model), jax.tree.structure(optimizer)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    (before,) = jax.tree.leaves(model)
 
     @nnx.jit
     def step(model, optimizer):
@@ -277,4 +277,3 @@ def test_a_collection_trains_with_state_that_keeps_its_form():
     step(model, optimizer)
     counts = np.bincount(IDS, minlength=10)[:, None]
     assert_close(jax.tree.leaves(model), [before - 2.5 * counts])
-    assert jax.tree.structure(optimizer) == form

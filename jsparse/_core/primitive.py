@@ -146,7 +146,8 @@ class TreePrimitive:
         It starts all true, and stays so where JAX removes none.
         """
 
-        def prune(used: list[bool], equation: Equation) -> tuple[list[bool], Equation | None]:
+        def prune(used: list[bool], *others: Any) -> tuple[list[bool], Equation | None]:
+            equation: Equation = others[-1]  # Newer JAX passes the live inputs before it.
             params = equation.params | {"used": tuple(used)}
             kept = equation.replace(params=params) if any(used) else None
             return [any(used)] * len(equation.invars), kept

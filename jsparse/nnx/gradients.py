@@ -1,36 +1,16 @@
-"""Sparse gradients and layers for Flax NNX. They need the `flax` extra and `import jsparse.nnx`."""
+"""Flax's `grad` and `value_and_grad`, with sparse results."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import numpy as np
-import optax
-from jax import Array
+from flax import nnx
 
 from jsparse import autodiff
-from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, TreeDef
-from jsparse._core.checks import as_dense, require_choice
-from jsparse._core.indexing import as_indices
-from jsparse._core.tensor import SparseTensor
+from jsparse._core.aliases import PyTree, TreeDef
 from jsparse.autodiff.api import argument_positions
-from jsparse.ops import embedding_lookup_sparse, sparse_dense_matmul
-from jsparse.ops.embedding.pooling import Combiner
-from jsparse.tables.collection import TableCollection, default_initializer
-
-try:
-    from flax import nnx
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "jsparse.nnx needs Flax. Install it with: pip install 'jsparse[flax]'", name=error.name
-    ) from error
-
-__all__ = ["EmbeddingBag", "EmbeddingCollection", "Linear", "Optimizer", "grad", "value_and_grad"]
-
-# A module can then hold a fixed matrix as a plain attribute, as it can an array.
-nnx.register_data_type(SparseTensor)
 
 _Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 # Flax matches the objects inside a transform with those outside by a tag.
@@ -277,141 +257,3 @@ def _as_flags(require_sparse: PyTree) -> PyTree:
         return found
 
     return flags
-
-
-class Optimizer(nnx.Optimizer):
-    """`nnx.Optimizer`, for a model with a `SparseTensor` parameter or an `EmbeddingCollection`.
-
-    If a parameter is a pytree, Flax's own class turns its optimiser state into a mapping in the
-    first step, and so fails in the second. For other models the two are the same.
-
-    Examples:
-        >>> from flax import nnx
-        >>> model = nnx.Dict(matrix=nnx.Param(jsparse.SparseTensor([[0, 1]], [1.0], (2, 2))))
-        >>> optimizer = jsparse.nnx.Optimizer(model, jsparse.train.adam(0.25), wrt=nnx.Param)
-        >>> gradient = jsparse.nnx.grad(lambda m: m.matrix.get_value().values.sum())
-        >>> for _ in range(2):
-        ...     _ = optimizer.update(model, gradient(model))
-        >>> print(model.matrix.get_value().values.round(3))
-        [0.5]
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        tx: optax.GradientTransformation,
-        *,
-        wrt: nnx.filterlib.Filter,
-        graph: bool | None = None,
-    ) -> None:
-        super().__init__(model, tx, wrt=wrt, graph=graph)
-
-        def one_for_each_array(variable: nnx.Variable) -> PyTree:
-            return jax.tree.map(variable.replace, variable.get_value())
-
-        self.opt_state = nnx.data(
-            jax.tree.map(
-                one_for_each_array, self.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable)
-            )
-        )
-
-
-class EmbeddingBag(nnx.Module):
-    """Looks up bags of ids, and combines each into one row; see `embedding_lookup_sparse`.
-
-    Args:
-        num_embeddings: The number of rows of the parameter `embedding`.
-        features: The width of a row.
-        combiner: "sum", "mean" or "sqrtn".
-        param_dtype: The dtype of the table, and so of the result.
-        embedding_init: By default, normal with a standard deviation of `features ** -0.5`.
-        rngs: The source of the initial values.
-
-    Examples:
-        >>> from flax import nnx
-        >>> layer = jsparse.nnx.EmbeddingBag(1000, 4, rngs=nnx.Rngs(0))
-        >>> layer(jnp.array([[3, 7], [5, -1]])).shape
-        (2, 4)
-    """
-
-    def __init__(
-        self,
-        num_embeddings: int,
-        features: int,
-        *,
-        combiner: Combiner = "mean",
-        param_dtype: DTypeLike = np.float32,
-        embedding_init: Callable[..., Array] | None = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        require_choice(combiner, get_args(Combiner), "combiner")
-        initializer = embedding_init or default_initializer
-        shape = (num_embeddings, features)
-        self.embedding = nnx.Param(initializer(rngs.params(), shape, param_dtype))
-        self.combiner = combiner
-
-    def __call__(
-        self, ids: SparseTensor | ArrayLike, weights: SparseTensor | ArrayLike | None = None
-    ) -> Array:
-        """`ids` is a `SparseTensor`, or `[batch, length]` padded with -1. `weights` is alike."""
-        if not isinstance(ids, SparseTensor):
-            ids = SparseTensor.from_padded(as_indices(ids, "ids"))
-            if weights is not None:
-                weights = as_dense(weights, "weights")
-                if weights.shape != ids.shape:
-                    raise ValueError(
-                        f"`weights` has shape {weights.shape}, but `ids` has {ids.shape}."
-                    )
-                weights = weights.ravel()
-        return embedding_lookup_sparse(self.embedding.get_value(), ids, weights, self.combiner)
-
-
-class EmbeddingCollection(nnx.Module):
-    """A `TableCollection`, whose `Tables` are the parameter `tables`.
-
-    Examples:
-        >>> from flax import nnx
-        >>> from jsparse.train import FeatureConfig, TableCollection, TableConfig
-        >>> collection = TableCollection({"item": FeatureConfig(TableConfig(10, 4, name="items"))})
-        >>> layer = jsparse.nnx.EmbeddingCollection(collection, rngs=nnx.Rngs(0))
-        >>> layer({"item": jnp.array([3, 7])})["item"].shape
-        (2, 4)
-    """
-
-    def __init__(self, collection: TableCollection, *, rngs: nnx.Rngs) -> None:
-        self.collection = collection
-        self.tables = nnx.Param(collection.init(rngs.params()))
-
-    def __call__(
-        self,
-        ids: Mapping[str, SparseTensor | ArrayLike],
-        weights: Mapping[str, SparseTensor | ArrayLike] | None = None,
-    ) -> dict[str, Array]:
-        """See `TableCollection.lookup`."""
-        return self.collection.lookup(self.tables.get_value(), ids, weights)
-
-
-class Linear(nnx.Linear):
-    """`nnx.Linear`, with its arguments and parameters, which also takes a `SparseTensor`.
-
-    It then reads only the rows of the kernel that the entries name, and under `grad` the
-    kernel's gradient is an `IndexedSlices`.
-
-    Examples:
-        >>> from flax import nnx
-        >>> layer = jsparse.nnx.Linear(1000, 3, rngs=nnx.Rngs(0))
-        >>> layer(jsparse.SparseTensor([[0, 7], [1, 999]], [1.0, 2.0], (2, 1000))).shape
-        (2, 3)
-    """
-
-    def __call__(self, inputs: SparseTensor | Array, *args: Any, **kwargs: Any) -> Array:
-        if not isinstance(inputs, SparseTensor):
-            return super().__call__(inputs, *args, **kwargs)
-        if args or kwargs:
-            raise TypeError("With a SparseTensor, Linear takes no further arguments.")
-        # The result is cast rather than the kernel, most of which is not read.
-        kernel = self.kernel.get_value()
-        product = sparse_dense_matmul(inputs, kernel)
-        bias = None if self.bias is None else self.bias.get_value()
-        product, bias = self.promote_dtype((product, bias), dtype=self.dtype)
-        return product if bias is None else product + bias.reshape(*[1] * (product.ndim - 1), -1)
