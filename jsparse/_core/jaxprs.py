@@ -226,7 +226,7 @@ def forwarded_operands(equation: Equation) -> dict[int, int]:
         return {}
     sources: list[set[int | None]] = [set() for _ in equation.outvars]
     for jaxpr, _ in map(opened, sub_jaxprs(equation)):
-        positions, unset = {x: i + 1 for i, x in enumerate(jaxpr.invars)}, set()
+        positions, unset = {x: i + 1 for i, x in enumerate(jaxpr.invars)}, set[Var]()
         for own in jaxpr.eqns:
             name, read = own.primitive.name, [x for x in own.invars if isinstance(x, Var)]
             if name == "empty2" or (name == "broadcast_in_dim" and unset.intersection(read)):

@@ -35,6 +35,8 @@ IDENTITIES = ("pvary", "copy", "sharding_constraint", "reshard")
 _KEEP_ZEROS = ("broadcast_in_dim", "convert_element_type", "reshape", *IDENTITIES)
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum")
 SCALINGS = ("mul", "div", "neg")
+# A model may well read all of a table of positions in each step. No taller one is taken for that.
+_MOST_POSITIONS = 2**16
 
 Form = tuple[int, ...] | None
 
@@ -241,12 +243,12 @@ class Analysis:
                         pending.append(passed[found])
 
     def _places_a_table(self, equation: Equation) -> bool:
-        """A table of a collection, most of an array, or a slice in which rows are looked up."""
+        """A table of a collection, most of a tall array, or a slice in which rows are looked up."""
         name = equation.primitive.name
         if name not in PLACEMENTS:
             return False
-        rows = equation.invars[PLACEMENTS[name]]
-        is_most = type_of(rows).shape[0] > max(1, type_of(equation.outvars[0]).shape[0] // 2)
+        rows, height = equation.invars[PLACEMENTS[name]], type_of(equation.outvars[0]).shape[0]
+        is_most = type_of(rows).shape[0] > max(_MOST_POSITIONS, height // 2)
         return name == PLACE or is_most or self._has_lookups(rows)
 
     def _has_lookups(self, variable: Variable) -> bool:

@@ -32,6 +32,7 @@ from jsparse._core.jaxprs import (
     whole_operands,
     without_dead_code,
 )
+from jsparse._core.shadows import with_shadows
 from jsparse.autodiff.views import (
     View,
     costs_the_table,
@@ -47,7 +48,7 @@ _Views = list[View | None]
 
 def with_deferred_changes(function: Callable[[], SameTree]) -> SameTree:
     """Calls a function under `jit`. Each float array that it closes over is taken for a table."""
-    jaxpr, constants, rebuild = trace_live_code(function)
+    jaxpr, constants, rebuild = trace_live_code(with_shadows(function))
     is_table = [_can_be_table(x) for x in jaxpr.constvars]
     plan = _Plan(jaxpr, tuple(False if x else None for x in is_table), {})
     if not plan.defers:

@@ -27,6 +27,7 @@ class Uses:
     row_writes: list[Operation] = dataclasses.field(default_factory=list)
     whole: list[Operation] = dataclasses.field(default_factory=list)
     results: list[Value] = dataclasses.field(default_factory=list)
+    is_gradient: bool = False  # Whether a row update takes it as one, as in `multi_steps`.
 
 
 @dataclasses.dataclass
@@ -62,6 +63,7 @@ def follow(step: Step) -> Flow:
                 if list_in is not None:
                     for argument in versions[operand]:
                         list_in(uses[argument]).append(operation)
+                        uses[argument].is_gradient |= _takes_as_gradient(operation, position)
                 for x in results:
                     versions.setdefault(x, set()).update(versions[operand])
     for result in step.outputs:
@@ -96,8 +98,7 @@ def _tables_among(returned: dict[Value, Uses], after_gradient: set[Value]) -> li
     known = {sign for x in tables for sign in signs(x)}
     for x, own in floats.items():
         is_state = own.row_writes and any(x.shape[0] == y.shape[0] for y in tables)
-        is_buffer = own.row_writes and any(map(is_in_optimiser, own.whole))  # As in `multi_steps`.
-        if not (is_state or is_buffer or signs(x) <= known):
+        if not (is_state or own.is_gradient or signs(x) <= known):
             tables.append(x)
             known |= signs(x)
     return tables or [x for x, own in floats.items() if own.row_writes]
@@ -125,6 +126,10 @@ def _use(
 
 def _is_row_update(operation: Operation) -> bool:
     return operation.name != PASS and isinstance(operation.equation.params.get("rule"), Traced)
+
+
+def _takes_as_gradient(operation: Operation, position: int) -> bool:
+    return _is_row_update(operation) and position >= len(operation.equation.params["rule"].roles)
 
 
 def _written_operands(operation: Operation) -> list[int]:

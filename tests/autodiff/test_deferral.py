@@ -356,14 +356,14 @@ def test_a_whole_table_of_a_collection_is_not_sparse(is_sharded):
     "loss",
     [
         lambda t: score(t[1:]),
-        lambda t: score(t[:30][IDS]) + score(jax.jit(lambda t: t[:90])(t)),
+        lambda t: score(t[:30][IDS]) + score(jax.jit(lambda t: t[:90_000])(t)),
         lambda t: (lambda part: score(jnp.take(part, IDS, axis=0)) + score(part))(t[10:40]),
         lambda t: score(jnp.tanh(t[10:40])[IDS]),
         lambda t: score(jax.jit(lambda t: 2 * t)(t)[1:]),
     ],
 )
 def test_required_sparsity_refuses_a_slice_as_large_as_a_table(loss):
-    table = table_of(F32)(HEIGHT)
+    table = table_of(F32)(100_000)
     with pytest.raises(ValueError, match=r"as large as a table.*test_deferral.py"):
         jax.eval_shape(jsparse.grad(loss, require_sparse=True), table)
 

@@ -201,3 +201,34 @@ def test_required_sparsity_passes_for_lookups(table):
 def test_misuse_is_explained(call, message):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+@pytest.mark.promotes
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_loss_may_have_side_effects_as_under_jax_grad(dtype):
+    def step(grad, table, key, calls):
+        noted = {"key": key}
+
+        def loss_fn(table):
+            noted["key"], own = jax.random.split(noted["key"])
+            rows = jax.nn.relu(table.astype(dtype)[jnp.array([2, 0])])
+            noted["best"] = rows.argmax()
+            jax.debug.callback(calls.append, rows.sum())
+            return (rows * jax.random.uniform(own, (2,))).sum()
+
+        gradient = grad(loss_fn)(table)
+        return gradient, noted["best"], jax.random.bits(noted["key"])
+
+    calls = []
+    ours, theirs = (
+        jax.jit(lambda *x, grad=grad: step(grad, *x, calls))(jnp.arange(3.0), jax.random.key(0))
+        for grad in (jsparse.grad, jax.grad)
+    )
+    jax.effects_barrier()
+    assert_close(ours, theirs)
+    assert calls == [2, 2]
+
+
+def test_most_of_a_table_of_positions_counts_as_sparse():
+    gradient = jsparse.grad(lambda table: table[:7].sum(), require_sparse=True)(jnp.ones((8, 2)))
+    assert gradient.indices.tolist() == [*range(7)]
