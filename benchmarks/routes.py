@@ -1,6 +1,5 @@
 """The ways in which users take a step, against the fused `apply` of our own Adam."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ NEVER_REACHED = 1e9
 CLIPPED = train.lazy(optax.chain(optax.clip_by_global_norm(NEVER_REACHED), optax.adam(**SETTINGS)))
 OURS_CLIPPED = optax.chain(train.clip_by_global_norm(NEVER_REACHED), OURS)
 MICRO_BATCHES = 4
+HEIGHTS = 10**5, 10**6, 10**7  # At which the temporary memory is shown.
 BASELINE = "our Adam's apply"
 
 
@@ -169,9 +169,9 @@ def rows(only: str) -> Iterator[Row]:
             require_equal({BASELINE: expected, work: change}, route.tolerance)
         seconds = race({"jsparse": run, BASELINE: baseline}, rounds=9)
         seconds["jsparse"] /= route.calls
-        small, large = map(functools.partial(temporary_megabytes, route, problem), (10**5, 10**7))
+        memory = ", ".join(f"{temporary_megabytes(route, problem, x):.1f}" for x in HEIGHTS)
         ratio = seconds["jsparse"] / seconds[BASELINE]
-        yield Row(work, seconds, note=f"{ratio:.2f}x the time; {small:.1f} and {large:.1f} MB")
+        yield Row(work, seconds, note=f"{ratio:.2f}x the time; {memory} MB")
 
 
 if __name__ == "__main__":

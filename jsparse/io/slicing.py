@@ -70,7 +70,7 @@ def unbatch(batch: Batch | PyTree) -> Iterator[PyTree]:
     """
     fields, structure = host_fields(batch.data if isinstance(batch, Batch) else batch)
     count = count_examples(fields)
-    sources = [_Rows(f.data) if isinstance(f.data, Entries) else f.data for f in fields]
+    sources = [SlicedRows(f.data) if isinstance(f.data, Entries) else f.data for f in fields]
     for row in np.flatnonzero(batch.mask) if isinstance(batch, Batch) else range(count):
         yield structure.unflatten([source[row] for source in sources])
 
@@ -81,7 +81,7 @@ def as_batch_size(batch_size: int) -> int:
     return int(batch_size)
 
 
-class _Rows:
+class SlicedRows:
     """A tensor's entries, grouped by their first coordinate."""
 
     def __init__(self, entries: Entries) -> None:
@@ -128,7 +128,7 @@ class _Batches(Sequence[Batch]):
         self._steps = range(self._epochs * self._per_epoch)
         self._capacities = capacities_of(fields, capacity)
         self._fields = [
-            Field(f.path, _Rows(f.data)) if isinstance(f.data, Entries) else f for f in fields
+            Field(f.path, SlicedRows(f.data)) if isinstance(f.data, Entries) else f for f in fields
         ]
         self._latest_order: tuple[int, np.ndarray] = (-1, np.arange(0))
         for i, count in self._fullest().items():
@@ -147,7 +147,9 @@ class _Batches(Sequence[Batch]):
 
     def _fullest(self) -> dict[int, int]:
         """For each tensor's field, the most entries that it has in any batch."""
-        fullest = {i: 0 for i, field in enumerate(self._fields) if isinstance(field.data, _Rows)}
+        fullest = {
+            i: 0 for i, field in enumerate(self._fields) if isinstance(field.data, SlicedRows)
+        }
         starts = np.arange(self._per_epoch) * self._batch_size
         for epoch in range(self._epochs):
             for i in fullest:
@@ -170,7 +172,10 @@ class _Batches(Sequence[Batch]):
         epoch, step = divmod(self._steps[index], self._per_epoch)
         rows = self._order(epoch)[step * self._batch_size :][: self._batch_size]
         fields = [
-            Field(f.path, f.data.take(rows) if isinstance(f.data, _Rows) else f.data.take(rows, 0))
+            Field(
+                f.path,
+                f.data.take(rows) if isinstance(f.data, SlicedRows) else f.data.take(rows, 0),
+            )
             for f in self._fields
         ]
         return pad_fields(

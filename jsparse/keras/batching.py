@@ -10,7 +10,7 @@ import numpy as np
 from jsparse._core.aliases import PyTree
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.padding import Entries, Field, as_entries, pad_fields
-from jsparse.io.slicing import _Rows, as_batch_size
+from jsparse.io.slicing import SlicedRows, as_batch_size
 from jsparse.keras.tensors import Packed, as_tensor, holds_sparse_input, is_sparse_input
 
 _DEFAULT_BATCH_SIZE = 32  # Keras's.
@@ -29,7 +29,7 @@ class Examples:
                 f"shapes are {shapes}."
             )
         self.count: int = shapes[0][0]
-        self._columns = [_Rows(leaf) if isinstance(leaf, Entries) else leaf for leaf in leaves]
+        self._columns = [SlicedRows(leaf) if isinstance(leaf, Entries) else leaf for leaf in leaves]
 
     def fullest(self, order: np.ndarray, batch_size: int) -> dict[int, int]:
         """For each sparse column, the most entries that it has in a batch."""
@@ -37,14 +37,14 @@ class Examples:
         return {
             i: int(np.add.reduceat(column.lengths[order], starts).max())
             for i, column in enumerate(self._columns)
-            if isinstance(column, _Rows)
+            if isinstance(column, SlicedRows)
         }
 
     def take(self, rows: np.ndarray, least_slots: dict[int, int]) -> tuple[PyTree, ...]:
         """These rows as a batch, in which each sparse column has at least so many slots."""
         leaves = list(self._columns)
         for i, column in enumerate(self._columns):
-            if isinstance(column, _Rows):
+            if isinstance(column, SlicedRows):
                 leaves[i] = _packed(column.take(rows), least_slots[i])
             elif column is not None:
                 leaves[i] = column[rows]

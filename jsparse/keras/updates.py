@@ -12,7 +12,7 @@ from jsparse._core.aliases import PyTree
 from jsparse._core.slices import IndexedSlices, is_slices
 from jsparse.keras.layers import EmbeddingBag
 from jsparse.ops import to_dense
-from jsparse.train.touched_rows import step_on_touched_rows
+from jsparse.train.touched_rows import WholeTableError, step_on_touched_rows
 
 _Gradient = Array | IndexedSlices
 
@@ -50,9 +50,7 @@ def apply_gradients(
         )
     try:
         return step_on_touched_rows(step, grads, state, params)
-    except ValueError as error:
-        if "touched rows" not in str(error):
-            raise
+    except WholeTableError as error:
         # The cause's advice is for users of optax.
         names = " with ".join(type(part).__name__ for part in _parts(optimizer))
         raise ValueError(
@@ -126,7 +124,7 @@ def _constrains_rows_alone(variable: keras.Variable, grad: IndexedSlices) -> boo
     table = jax.ShapeDtypeStruct(grad.shape, grad.dtype)
     try:
         jax.eval_shape(lambda grad, table: step_on_touched_rows(step, grad, (), table), grad, table)
-    except ValueError:
+    except WholeTableError:
         return False
     return True
 

@@ -5,5 +5,6 @@ holds a table's rows, and `evaluation.py` hands the work on those to the row upd
 """
 
 from jsparse.train.touched_rows.evaluation import step_on_touched_rows
+from jsparse.train.touched_rows.refusals import WholeTableError
 
-__all__ = ["step_on_touched_rows"]
+__all__ = ["WholeTableError", "step_on_touched_rows"]

@@ -38,7 +38,7 @@ def step_on_touched_rows(
     """`step(grads, state, params)`, the new parameters and state, on the touched rows.
 
     Those rows get what the step would give them if `grads` were dense. Other rows stay as they are,
-    in the tables and in the state. Raises `ValueError` if the step needs a whole table.
+    in the tables and in the state. Raises `WholeTableError` if the step needs more.
     """
     return change_touched_rows(lambda *args: (None, *step(*args)), grads, state, params)[1:]
 

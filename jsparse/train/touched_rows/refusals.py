@@ -56,6 +56,10 @@ _UPDATE_FUNCTION = re.compile(r"_?(\w+)\.<locals>\.(update|update_fn)\b")
 sees_part_of_the_tables = jax.make_user_context(False)
 
 
+class WholeTableError(ValueError):
+    """A step cannot run on just the touched rows."""
+
+
 def refuse_partial_reduction(operation: Operation) -> None:
     if sees_part_of_the_tables.value:
         raise ValueError(
@@ -101,7 +105,7 @@ def _states_among(
 
 
 def _raise(name: str, table: str, reason: str, substitute: str | None) -> NoReturn:
-    raise ValueError(
+    raise WholeTableError(
         f"{f'`{name}`' if name else 'This optimiser'} cannot run on just the touched rows of "
         f"`params{table}`, because it {reason}. {substitute or _ELSEWHERE}"
     )
