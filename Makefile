@@ -9,13 +9,16 @@ BENCHMARKS := training matmul rules routes collection ops zero_skipping input li
 # pip is told to write no bytecode, so Python must, or each test's subprocess parses JAX again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test h100 colab lint docs bench
+.PHONY: demo test slow h100 colab lint docs bench
 
 demo: $(VENV)/extra.examples
 	$(BIN)/python examples/movielens.py
 
 test: $(VENV)/extra.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+slow: $(VENV)/extra.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m slow
 
 # Needs nvcc, and jsparse installed with CUDA=ON.
 h100: $(VENV)/extra.dev $(VENV)/cuda-plugin

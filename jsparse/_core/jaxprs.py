@@ -364,10 +364,13 @@ def without_dead_code(function: Callable[[], SameTree]) -> SameTree:
     return rebuild(as_function(jaxpr, constants)())
 
 
-def without_dead_equations(jaxpr: Jaxpr, constants: Sequence[Array]) -> tuple[Jaxpr, list[Array]]:
-    """The same inputs and results, and only the constants that are still used."""
+def without_dead_equations(
+    jaxpr: Jaxpr, constants: Sequence[Array], dropped_results: int = 0
+) -> tuple[Jaxpr, list[Array]]:
+    """The same inputs, all but the first few results, and the constants that are still used."""
     keeps = [False] * len(constants) + [True] * len(jaxpr.invars)
-    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars), keeps)
+    wanted = [i >= dropped_results for i in range(len(jaxpr.outvars))]
+    jaxpr, is_used, _ = partial_eval.dce_jaxpr_consts(jaxpr, wanted, keeps)
     return jaxpr, [x for x, used in zip(constants, is_used, strict=True) if used]
 
 

@@ -13,6 +13,7 @@ from jsparse._core.aliases import PyTree, TreeDef
 from jsparse._core.dependencies import after
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.jaxprs import describe, is_staging, trace, without_dead_code
+from jsparse._core.shadows import stop_shadowing
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
 from jsparse._core.strings import is_sparse
 from jsparse.autodiff.analysis import Analyses, Analysis
@@ -92,6 +93,8 @@ def value_and_grad(
         for name, array in zip(names, arrays, strict=True):
             _check_input(array, name, holomorphic, allow_int)
         value, pullback, aux = jax.vjp(of_arrays, *arrays, has_aux=True)
+        if not is_eager:
+            stop_shadowing()
         _check_output(value, holomorphic)
 
         backward, constants = trace(lambda: pullback(jnp.ones_like(value)))

@@ -17,7 +17,6 @@ from jsparse._core.jaxprs import (
     Equation,
     Jaxpr,
     Variable,
-    as_function,
     at_source_of,
     bind,
     evaluate,
@@ -27,12 +26,11 @@ from jsparse._core.jaxprs import (
     opened,
     rewritable_jaxprs,
     run_instead,
-    trace_live_code,
     type_of,
     whole_operands,
     without_dead_code,
 )
-from jsparse._core.shadows import with_shadows
+from jsparse._core.shadows import trace_with_shadows
 from jsparse.autodiff.views import (
     View,
     costs_the_table,
@@ -48,11 +46,11 @@ _Views = list[View | None]
 
 def with_deferred_changes(function: Callable[[], SameTree]) -> SameTree:
     """Calls a function under `jit`. Each float array that it closes over is taken for a table."""
-    jaxpr, constants, rebuild = trace_live_code(with_shadows(function))
+    jaxpr, constants, rebuild, _ = traced = trace_with_shadows(function)
     is_table = [_can_be_table(x) for x in jaxpr.constvars]
     plan = _Plan(jaxpr, tuple(False if x else None for x in is_table), {})
     if not plan.defers:
-        return rebuild(as_function(jaxpr, constants)())
+        return traced.run()
     views = [View(x) if own else None for x, own in zip(constants, is_table, strict=True)]
     return rebuild(without_dead_code(lambda: _evaluate(plan, constants, views)[0]))
 

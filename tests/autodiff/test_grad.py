@@ -232,3 +232,9 @@ def test_a_loss_may_have_side_effects_as_under_jax_grad(dtype):
 def test_most_of_a_table_of_positions_counts_as_sparse():
     gradient = jsparse.grad(lambda table: table[:7].sum(), require_sparse=True)(jnp.ones((8, 2)))
     assert gradient.indices.tolist() == [*range(7)]
+
+
+def test_the_callers_program_has_each_operation_once_and_no_dense_gradient():
+    gradient = jsparse.grad(lambda table, ids: jnp.tanh(table[ids]).sum())
+    text = str(jax.make_jaxpr(gradient)(jnp.ones((999, 2)), jnp.array([1])))
+    assert text.count("tanh") == text.count("f32[999,2]") == 1

@@ -63,6 +63,7 @@ def final_arrays(folder):
         return reader.restore(path, restore_args=on_host)
 
 
+@pytest.mark.slow
 def test_killed_during_a_save_it_resumes_to_the_same_weights(tmp_path):
     straight, broken = tmp_path / "straight", tmp_path / "broken"
     two_processes = ("--devices=1", "--processes=2")

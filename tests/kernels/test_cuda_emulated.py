@@ -22,6 +22,7 @@ def compiler_library(name):
     return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
 
 
+@pytest.mark.slow
 def test_cuda_kernels_pass_their_tests_on_the_cpu(tmp_path):
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs Linux and g++")

@@ -52,6 +52,7 @@ def measure(devices, height):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the formulas are for CPU devices")
+@pytest.mark.slow
 def test_formulas(implementation):
     variables = {"JAX_NUM_CPU_DEVICES": "64", "JSPARSE_IMPLEMENTATION": implementation}
     variables["PYTHONPATH"] = os.pathsep.join(sys.path)
