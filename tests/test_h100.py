@@ -80,6 +80,8 @@ def test_step(name, options, bags, dtype, kernels):
     [
         (steps.clipped_in_a_chain, make("ftrl", **ALL_OPTIONS)),
         (steps.with_optax_apply_updates, make("adam")),
+        steps.USUAL_STEPS["lazy, a metric"],
+        steps.USUAL_STEPS["ema, last"],
     ],
 )
 def test_other_steps(route, optimizer):

@@ -17,7 +17,8 @@ from jsparse._core.jaxprs import current_trace, is_closed_over
 from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
 
 # `step(grads, state, params, **extra_args)` gives the changes, the changed parameters and the new
-# state. Whichever of the first two goes unused costs nothing. `params` may be None.
+# state. Whichever of the first two goes unused costs nothing. `params` may be None, and a leaf that
+# stays as it is may be returned as None.
 FullStep: TypeAlias = Callable[..., tuple[PyTree, PyTree, PyTree]]
 Init: TypeAlias = Callable[[PyTree], PyTree]
 
@@ -29,8 +30,16 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
 
 def as_transformation(init: Init, step: FullStep) -> Transformation:
+    fused = _jit_of_arrays(lambda *args, **extra: step(*args, **extra)[1:])
+
+    def apply(
+        grads: PyTree, state: PyTree, params: SameTree, **extra_args: object
+    ) -> tuple[SameTree, PyTree]:
+        changed, state = fused(grads, state, params, **extra_args)
+        return jax.tree.map(lambda old, new: old if new is None else new, params, changed), state
+
     transformation = Transformation(init, as_update(init, step))
-    transformation.apply = _jit_of_arrays(lambda *args, **extra: step(*args, **extra)[1:])
+    transformation.apply = apply
     return transformation
 
 

@@ -64,9 +64,7 @@ def _changed(params: PyTree, changes: PyTree) -> PyTree:
     known = by_path(changes)
 
     def add(path: jax.tree_util.KeyPath, param: PyTree) -> PyTree:
-        if path in known:
-            return optax.apply_updates(param, known[path])
-        return param if hasattr(param, "dtype") else None
+        return optax.apply_updates(param, known[path]) if path in known else None
 
     return jax.tree.map_with_path(add, params)
 
@@ -87,6 +85,7 @@ def _with_patterns(
     tree: PyTree, like: PyTree, of_pattern: Callable[[Array], Array] = jnp.asarray
 ) -> PyTree:
     def restore(old: PyTree, new: PyTree) -> PyTree:
-        return jax.tree.map(of_pattern, old).with_values(new.values) if is_sparse(old) else new
+        is_trained = is_sparse(old) and new.values is not None
+        return jax.tree.map(of_pattern, old).with_values(new.values) if is_trained else new
 
     return jax.tree.map(restore, like, tree, is_leaf=lambda x: is_sparse(x) or is_slices(x))

@@ -118,6 +118,15 @@ def test_a_dense_run_goes_on_lazily_with_two_tables_of_one_shape(rng):
     assert_close(train.lazy(GUARDED).apply(grads, state, params)[0], expected)
 
 
+def test_leaves_without_a_gradient_come_back_as_they_are():
+    params = {"table": jnp.ones(3), "activation": jnp.tanh, "rate": 0.5}
+    grads = dict.fromkeys(params) | {"table": jsparse.IndexedSlices([1.0], [1], (3,))}
+    lazy = train.lazy(optax.sgd(1.0))
+    new, _ = lazy.apply(grads, lazy.init(params), params)
+    assert new["table"].tolist() == [1, 0, 1]
+    assert new["activation"] is jnp.tanh and new["rate"] is params["rate"]
+
+
 def test_extra_arguments_pass_through_a_chain_and_params_may_be_missing():
     def update(grads, state, params=None, *, mode, factor):
         return jax.tree.map({"up": jnp.multiply}[mode], grads, factor), state
