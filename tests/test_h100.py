@@ -80,7 +80,7 @@ def test_step(name, options, bags, dtype, kernels):
     [
         (steps.clipped_in_a_chain, make("ftrl", **ALL_OPTIONS)),
         (steps.with_optax_apply_updates, make("adam")),
-        steps.USUAL_STEPS["lazy, a metric"],
+        pytest.param(*steps.USUAL_STEPS["lazy, a metric"], marks=pytest.mark.promotes),
         steps.USUAL_STEPS["ema, last"],
     ],
 )
