@@ -12,7 +12,7 @@ import scipy.sparse
 
 from helpers import assert_close
 
-pytestmark = pytest.mark.promotes
+pytestmark = [pytest.mark.promotes, pytest.mark.slow]
 
 PAPERS, WORDS, CLASSES, TRAIN, FIRST_TEST = 700, 30, 3, 30, 600
 

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-pytestmark = pytest.mark.promotes
+pytestmark = [pytest.mark.promotes, pytest.mark.slow]
 
 
 def figures(output):

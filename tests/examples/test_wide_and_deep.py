@@ -3,7 +3,7 @@ import re
 import pytest
 import wide_and_deep
 
-pytestmark = pytest.mark.promotes
+pytestmark = [pytest.mark.promotes, pytest.mark.slow]
 
 
 def test_learns_a_cross_and_resumes_to_the_same_result(rng, tmp_path, capsys, monkeypatch):
