@@ -103,12 +103,16 @@ ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer starts, Buffer sources, Buffer
                           num_registers,
                           stochastic_rounding};
   if (!rule.IsWithinLimits()) return ffi::Error::InvalidArgument("jsparse: the rule is too long");
-  for (const Buffer report : rule.Reports()) FillWithZeros(pool, report);
+  const int32_t touched_rows = *Data<int32_t>(count);
+  for (const Buffer report : rule.Reports()) {
+    AskForHugePages({report});
+    ClearPadding(pool, report, touched_rows);
+  }
   const RowSumOperands operands{starts, sources, slots, weights, values, *partials, piece_length};
   return operands.Dispatch([&](auto sums) {
     using Index = std::decay_t<decltype(*sums.sources)>;
     using Real = std::decay_t<decltype(*sums.partials)>;
-    sums.row_offsets.rows = *Data<int32_t>(count);
+    sums.row_offsets.rows = touched_rows;
     if (sums.row_offsets.rows == 0) return ffi::Error::Success();
     DispatchIsa([&](auto loops) {
       Update(pool, loops, sums, Data<Index>(sorted_ids), rule.Typed<Real>(sums.width));

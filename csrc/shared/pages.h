@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <initializer_list>
 
 #include "shared/parallel.h"
@@ -32,6 +33,25 @@ inline void FillWithZeros(ffi::ThreadPool& pool, Buffer buffer) {
   const int64_t bytes = buffer.size_bytes();
   Chunks{bytes, NumWorkers(pool, bytes / kBytesPerTask)}.ForEach(pool, [&](int64_t, Range range) {
     std::fill_n(Data<char>(buffer) + range.begin, range.size(), 0);
+  });
+}
+
+// Zeroes the rows from `first_row` on. A fresh page holds zeros already, and takes no memory until
+// it is written, so only the blocks that hold something else are.
+inline void ClearPadding(ffi::ThreadPool& pool, Buffer buffer, int64_t first_row) {
+  constexpr int64_t kBytesPerTask = 1 << 20;
+  constexpr int64_t kBlock = 4096;
+  static constexpr char kZeros[kBlock] = {};
+  const int64_t rows = buffer.dimensions()[0];
+  if (first_row >= rows) return;
+  const int64_t row_bytes = buffer.size_bytes() / rows;
+  const int64_t bytes = (rows - first_row) * row_bytes;
+  char* const padding = Data<char>(buffer) + first_row * row_bytes;
+  Chunks{bytes, NumWorkers(pool, bytes / kBytesPerTask)}.ForEach(pool, [&](int64_t, Range range) {
+    for (int64_t begin = range.begin; begin < range.end; begin += kBlock) {
+      const int64_t size = std::min(kBlock, range.end - begin);
+      if (std::memcmp(padding + begin, kZeros, size) != 0) std::fill_n(padding + begin, size, 0);
+    }
   });
 }
 
