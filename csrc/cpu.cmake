@@ -4,11 +4,13 @@ add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno -fno-trapping-math)
 add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-bitwise-instead-of-logical>)
 if(JSPARSE_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_definitions(JSPARSE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
 add_library(jsparse_cpu MODULE
   csrc/axis_sums/axis_sums.cc
+  csrc/axis_sums/run_sums.cc
   csrc/cholesky/cholesky.cc
   csrc/cholesky/cholesky_solve.cc
   csrc/cholesky/panels.cc
@@ -17,12 +19,15 @@ add_library(jsparse_cpu MODULE
   csrc/fingerprint/strings.cc
   csrc/group/group.cc
   csrc/merge/merge.cc
+  csrc/pool/pool.cc
+  csrc/products/gradients.cc
   csrc/products/sddmm.cc
   csrc/products/spmm.cc
   csrc/products/spmm_narrow.cc
   csrc/row_update/row_update.cc
   csrc/shared/compressed.cc
   csrc/shared/isa.cc
+  csrc/shared/scratch.cc
   csrc/skipping/skipping.cc
   csrc/spgemm/spgemm.cc
   csrc/tf_example/example_lists.cc

@@ -2,7 +2,8 @@
 #include <limits>
 #include <numeric>
 
-#include "group/radix_sort.h"
+#include "compress/sort_rows.h"
+#include "shared/pages.h"
 
 namespace jsparse {
 namespace {
@@ -129,31 +130,24 @@ bool CompressIfSorted(ffi::ThreadPool& pool, const Compression<Index>& shared) {
 }
 
 template <typename Index>
-void SortAndCompress(ffi::ThreadPool& pool, const Compression<Index>& shared, uint64_t* scratch) {
-  SlotSorter sorter(pool, shared.num_slots, scratch);
-  sorter.SortBy(BitsNeeded(shared.num_rows), [job = shared](int64_t slot) {
-    return job.IsEntry(slot) ? job.rows[slot] : job.num_rows;
-  });
-  int64_t entries = shared.num_slots;
-  while (entries > 0 && static_cast<int64_t>(sorter.Key(entries - 1)) == shared.num_rows) --entries;
-  const auto row_before = [&](int64_t position) -> int64_t {
-    return position ? static_cast<int64_t>(sorter.Key(position - 1)) : -1;
+void SortAndCompress(ffi::ThreadPool& pool, Scratch& scratch, const Compression<Index> job) {
+  using Key = std::make_unsigned_t<Index>;
+  const auto row_of = [job](int64_t slot) -> Key {
+    return job.rows[slot] | -static_cast<Key>(!InRange(job.cols[slot], job.num_cols));
   };
-  ChunkPerWorker(pool, entries).ForEach(pool, [&](int64_t, Range range) {
-    constexpr int64_t kLookAhead = 32;
-    const Compression<Index> job = shared;
-    const SlotSorter items = sorter;
-    int64_t previous = row_before(range.begin);
-    for (int64_t i = range.begin; i < range.end; ++i) {
-      __builtin_prefetch(job.cols + items.Slot(Min(i + kLookAhead, range.end - 1)));
-      job.Place(i, items.Slot(i), items.Key(i), previous);
-    }
-  });
-  shared.Finish(entries, row_before(entries));
+  const Shares shares(pool, job.num_slots, job.num_rows, row_of);
+  const int64_t entries = SortByRow(pool, scratch, shares, job.num_slots, job.num_rows, row_of,
+                                    job.offsets, [job](int64_t position, int64_t slot) {
+                                      job.sources[position] = job.cols[slot];
+                                      job.slots[position] = slot;
+                                    });
+  job.Finish(entries, job.num_rows);
 }
 
 ffi::Error Compress(ffi::ThreadPool pool, Buffer rows, Buffer cols, Output offsets, Output sources,
-                    Output slots, Output scratch, int64_t num_cols) {
+                    Output slots, int64_t num_cols) {
+  if (!FitInOneItem(Rows(*offsets), Rows(rows))) return TooManyToSort();
+  AskForHugePages({*offsets, *sources, *slots});
   return DispatchIndex(rows, [&](auto index) {
     using Index = decltype(index);
     const Compression<Index> job{Data<Index>(rows),
@@ -164,8 +158,10 @@ ffi::Error Compress(ffi::ThreadPool pool, Buffer rows, Buffer cols, Output offse
                                  Data<int32_t>(*offsets),
                                  Data<Index>(*sources),
                                  Data<int32_t>(*slots)};
-    if (!CompressIfSorted(pool, job)) SortAndCompress(pool, job, Data<uint64_t>(*scratch));
-    return ffi::Error::Success();
+    return WithScratch([&](Scratch& scratch) {
+      if (!CompressIfSorted(pool, job)) SortAndCompress(pool, scratch, job);
+      return ffi::Error::Success();
+    });
   });
 }
 

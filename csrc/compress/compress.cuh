@@ -100,7 +100,7 @@ struct OrderEntries {
 };
 
 inline ffi::Error Compress(cudaStream_t stream, Buffer rows, Buffer cols, Output offsets,
-                           Output sources, Output slots, Output scratch, int64_t num_cols) {
+                           Output sources, Output slots, int64_t num_cols, Output scratch) {
   const int64_t num_slots = Rows(rows), num_rows = Rows(*offsets) - 1;
   if (num_rows > UINT32_MAX) {
     return ffi::Error::InvalidArgument(

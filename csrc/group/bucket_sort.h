@@ -48,25 +48,6 @@ class PackedKeys {
   int widths_[kMaxKeyColumns];
 };
 
-// Stably sorts `size` items by their bits from `shift` up to `shift + bits`. Returns whichever of
-// the two arrays then holds them.
-inline const uint64_t* SortInCache(uint64_t* items, uint64_t* spare, int64_t size, int shift,
-                                   int bits) {
-  if (size <= kMostToSortByInsertion || bits == 0) return SortByInsertion(items, size, shift);
-  const int passes = CeilDiv(bits, Min(kMaxDigitBits, BitsNeeded(size)));
-  const int digit_bits = CeilDiv(bits, passes);
-  const uint64_t mask = LowBits(digit_bits);
-  for (const int end = shift + bits; shift < end; shift += digit_bits) {
-    uint32_t next[1 << kMaxDigitBits];
-    std::fill_n(next, mask + 1, 0);
-    for (int64_t i = 0; i < size; ++i) ++next[items[i] >> shift & mask];
-    std::exclusive_scan(next, next + mask + 1, next, 0u);
-    for (int64_t i = 0; i < size; ++i) spare[next[items[i] >> shift & mask]++] = items[i];
-    std::swap(items, spare);
-  }
-  return items;
-}
-
 template <int kColumns, typename Index>
 class BucketSorter {
  public:
@@ -125,11 +106,12 @@ class BucketSorter {
       uint32_t* const own = counts + chunk * num_buckets();
       uint64_t previous = self.Key(Max<int64_t>(range.begin - 1, 0));
       bool is_sorted = true;
-      for (int64_t slot = range.begin; slot < range.end; ++slot) {
-        const uint64_t key = self.Key(slot);
-        ++own[key >> self.other_bits_];
-        is_sorted &= std::exchange(previous, key) <= key;
-      }
+      InBatches(
+          range, [&](int64_t slot) { return self.Key(slot); },
+          [&](uint64_t key) {
+            ++own[key >> self.other_bits_];
+            is_sorted &= std::exchange(previous, key) <= key;
+          });
       if (!is_sorted) all_sorted = false;
     });
     return all_sorted;
@@ -150,12 +132,14 @@ class BucketSorter {
     chunks_.ForEach(pool_, [&](int64_t chunk, Range range) {
       const BucketSorter self = *this;
       uint32_t* const next = cursors + chunk * num_buckets();
-      for (int64_t slot = range.begin; slot < range.end; ++slot) {
-        const uint64_t key = self.Key(slot);
-        uint64_t* const place = self.items_ + next[key >> self.other_bits_]++;
-        __builtin_prefetch(place + 8, 1);
-        *place = (key & LowBits(self.other_bits_)) << self.slot_bits_ | slot;
-      }
+      int64_t slot = range.begin;
+      InBatches(
+          range, [&](int64_t i) { return self.Key(i); },
+          [&](uint64_t key) { return std::pair(next[key >> self.other_bits_]++, key); },
+          [&](auto dealt) {
+            const uint64_t others = dealt.second & LowBits(self.other_bits_);
+            Digit::Put(others << self.slot_bits_ | slot++, self.items_ + dealt.first);
+          });
     });
   }
 

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "group/bucket_sort.h"
+#include "group/share_sort.h"
 #include "shared/pages.h"
 
 namespace jsparse {
@@ -14,11 +15,39 @@ struct Groups {
   int32_t* count;
 };
 
+// Padding gets the key `bound`, so that it sorts last.
+template <typename Index>
+void SortIds(ffi::ThreadPool& pool, Scratch& scratch, const Keys<Index>& ids, int32_t* order,
+             Index* sorted) {
+  using Key = std::make_unsigned_t<Index>;
+  const Key bound = ids.bounds[0];
+  const auto key_of = [data = ids.data, bound](int64_t slot) {
+    return Min<Key>(data[slot], bound);
+  };
+  const Shares shares(pool, ids.slots, bound + 1, key_of);
+  const auto own = [](int64_t slot) { return slot; };
+  SortInShares(pool, scratch, shares, ids.slots, key_of, own, ids.slots, [=](SortedShare share) {
+    for (int64_t i = 0, at = share.positions.begin; at < share.positions.end; ++i, ++at) {
+      order[at] = share.Tag(i);
+      sorted[at] = InRange(share.Key(i), bound) ? share.Key(i) : -1;
+    }
+  });
+}
+
+// Whether they are a batch of ids, which each thread's cache can hold a share of.
+template <typename Index>
+bool AreFewIds(const Keys<Index>& keys) {
+  constexpr int64_t kMostSlots = 1 << 19;
+  return keys.columns == 1 && keys.slots <= kMostSlots && keys.bounds[0] < INT32_MAX;
+}
+
 template <int kColumns, typename Index>
-void Sort(ffi::ThreadPool& pool, const Keys<Index>& keys, uint64_t* scratch, int32_t* order,
+void Sort(ffi::ThreadPool& pool, Scratch& scratch, const Keys<Index>& keys, int32_t* order,
           Index* sorted) {
-  if (BucketSorter<kColumns, Index>(pool, keys, scratch).Sort(order, sorted)) return;
-  SlotSorter sorter(pool, keys.slots, scratch);
+  if (AreFewIds(keys)) return SortIds(pool, scratch, keys, order, sorted);
+  uint64_t* const items = scratch.Take<uint64_t>(2 * keys.slots);
+  if (BucketSorter<kColumns, Index>(pool, keys, items).Sort(order, sorted)) return;
+  SlotSorter sorter(pool, keys.slots, items);
   for (const KeyWord& word : SplitIntoWords(keys, sorter.key_bits())) {
     sorter.SortBy(word.bits,
                   [keys, word](int64_t slot) { return word.Read(Known<kColumns>(keys), slot); });
@@ -26,11 +55,11 @@ void Sort(ffi::ThreadPool& pool, const Keys<Index>& keys, uint64_t* scratch, int
   sorter.chunks().ForEach(pool, [&](int64_t, Range range) {
     constexpr int64_t kLookAhead = 32;
     const Keys<Index> known = Known<kColumns>(keys);
-    const SlotSorter items = sorter;
+    const SlotSorter own = sorter;
     for (int64_t i = range.begin; i < range.end; ++i) {
-      __builtin_prefetch(known[items.Slot(Min(i + kLookAhead, range.end - 1))]);
-      order[i] = items.Slot(i);
-      known.CopyTo(items.Slot(i), sorted + i * known.columns);
+      __builtin_prefetch(known[own.Slot(Min(i + kLookAhead, range.end - 1))]);
+      order[i] = own.Slot(i);
+      known.CopyTo(own.Slot(i), sorted + i * known.columns);
     }
   });
 }
@@ -66,23 +95,25 @@ void FindRuns(ffi::ThreadPool& pool, const Keys<Index>& sorted, Groups groups) {
 }
 
 template <int kColumns, typename Index>
-void SortAndGroup(ffi::ThreadPool& pool, Keys<Index> keys, Buffer sorted, Buffer scratch,
+void SortAndGroup(ffi::ThreadPool& pool, Scratch& scratch, Keys<Index> keys, Buffer sorted,
                   Groups groups) {
-  Sort<kColumns>(pool, keys, Data<uint64_t>(scratch), groups.order, Data<Index>(sorted));
+  Sort<kColumns>(pool, scratch, keys, groups.order, Data<Index>(sorted));
   keys.data = Data<Index>(sorted);
   FindRuns<kColumns>(pool, keys, groups);
 }
 
 ffi::Error Group(ffi::ThreadPool pool, Buffer keys, Output order, Output sorted, Output numbers,
-                 Output starts, Output count, Output scratch, ffi::Span<const int64_t> bounds) {
+                 Output starts, Output count, ffi::Span<const int64_t> bounds) {
   const Groups groups{Data<int32_t>(*order), Data<int32_t>(*numbers), Data<int32_t>(*starts),
                       Data<int32_t>(*count)};
-  AskForHugePages({*order, *sorted, *numbers, *starts, *scratch});
+  AskForHugePages({*order, *sorted, *numbers, *starts});
   return DispatchKeys(keys, bounds, [&](auto typed) {
-    DispatchColumns(typed.columns, [&](auto known) {
-      SortAndGroup<known>(pool, typed, *sorted, *scratch, groups);
+    return WithScratch([&](Scratch& scratch) {
+      DispatchColumns(typed.columns, [&](auto known) {
+        SortAndGroup<known>(pool, scratch, typed, *sorted, groups);
+      });
+      return ffi::Error::Success();
     });
-    return ffi::Error::Success();
   });
 }
 

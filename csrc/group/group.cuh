@@ -125,8 +125,8 @@ struct GroupSorted {
 };
 
 inline ffi::Error Group(cudaStream_t stream, Buffer keys, Output order, Output sorted,
-                        Output numbers, Output starts, Output count, Output scratch,
-                        ffi::Span<const int64_t> bounds) {
+                        Output numbers, Output starts, Output count,
+                        ffi::Span<const int64_t> bounds, Output scratch) {
   const Runs runs{Rows(keys), Data<int32_t>(*numbers), Data<int32_t>(*starts),
                   Data<int32_t>(*count)};
   Sorter sorter(runs.slots, *scratch);

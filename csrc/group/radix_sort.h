@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 #include <vector>
 
+#include "shared/batches.h"
 #include "shared/parallel.h"
 
 namespace jsparse {
@@ -20,6 +22,54 @@ inline uint64_t* SortByInsertion(uint64_t* items, int64_t size, int shift) {
     for (int64_t j = i; j > 0 && items[j - 1] >> shift > items[j] >> shift; --j) {
       std::swap(items[j - 1], items[j]);
     }
+  }
+  return items;
+}
+
+// Some bits of an item, and the two passes that sort by them.
+struct Digit {
+  int shift;
+  uint64_t mask;
+
+  JSPARSE_INLINE uint64_t operator()(uint64_t item) const { return item >> shift & mask; }
+
+  void Count(const uint64_t* items, Range range, uint32_t* counts) const {
+    InBatches(
+        range, [items, digit = *this](int64_t i) { return digit(items[i]); },
+        [counts](uint64_t value) { ++counts[value]; });
+  }
+
+  // `next` has the place in `to` for the next item with each value.
+  void Deal(const uint64_t* items, Range range, uint32_t* next, uint64_t* to) const {
+    InBatches(
+        range, [items](int64_t i) { return items[i]; },
+        [next, digit = *this](uint64_t item) { return std::pair(next[digit(item)]++, item); },
+        [to](auto dealt) { Put(dealt.second, to + dealt.first); });
+  }
+
+  // The processor cannot follow so many streams by itself.
+  JSPARSE_INLINE static void Put(uint64_t item, uint64_t* place) {
+    *place = item;
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(place) + 64), 1);
+  }
+};
+
+// Stably sorts `size` items by their bits from `shift` up to `shift + bits`, on one thread. Returns
+// whichever of the two arrays then holds them.
+inline const uint64_t* SortInCache(uint64_t* items, uint64_t* spare, int64_t size, int shift,
+                                   int bits) {
+  if (size <= kMostToSortByInsertion || bits == 0) return SortByInsertion(items, size, shift);
+  const int passes = CeilDiv(bits, Min(kMaxDigitBits + 1, BitsNeeded(size / 8 + 32)));
+  const int digit_bits = CeilDiv(bits, passes);
+  for (const int end = shift + bits; shift < end; shift += digit_bits) {
+    const Digit digit{shift, LowBits(digit_bits)};
+    uint32_t next[2 << kMaxDigitBits];
+    std::fill_n(next, digit.mask + 1, 0);
+    digit.Count(items, {0, size}, next);
+    if (next[digit(items[0])] == size) continue;
+    std::exclusive_scan(next, next + digit.mask + 1, next, 0u);
+    digit.Deal(items, {0, size}, next, spare);
+    std::swap(items, spare);
   }
   return items;
 }
@@ -93,21 +143,14 @@ class SlotSorter {
   void SortByDigit(int shift, int bits) {
     if (shift >= 64) return;
     const int64_t digits = int64_t{1} << bits;
-    const uint64_t* const from = items_;
-    uint64_t* const to = spare_;
-    const auto digit_of = [=](uint64_t item) { return (item >> shift) & (digits - 1); };
-
+    const Digit digit{shift, LowBits(bits)};
     std::vector<uint32_t> cursors(chunks_.count * digits);
     chunks_.ForEach(pool_, [&](int64_t chunk, Range range) {
-      const auto digit = digit_of;
-      uint32_t* const counts = &cursors[chunk * digits];
-      for (int64_t i = range.begin; i < range.end; ++i) ++counts[digit(from[i])];
+      digit.Count(items_, range, &cursors[chunk * digits]);
     });
     CountsToCursors(cursors.data(), chunks_.count, digits);
     chunks_.ForEach(pool_, [&](int64_t chunk, Range range) {
-      const auto digit = digit_of;
-      uint32_t* const next = &cursors[chunk * digits];
-      for (int64_t i = range.begin; i < range.end; ++i) to[next[digit(from[i])]++] = from[i];
+      digit.Deal(items_, range, &cursors[chunk * digits], spare_);
     });
     std::swap(items_, spare_);
   }

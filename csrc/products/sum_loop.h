@@ -43,6 +43,61 @@ struct ColumnSum {
 #pragma GCC unroll 16
     for (int i = 0; i < kVectors; ++i) Store<kLanes>(vectors[i], row + Start(i));
   }
+
+  JSPARSE_INLINE void StoreTo(Destination out, int64_t at) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (out.is_bfloat16) return StoreTo(static_cast<BFloat16*>(out.data) + at);
+    }
+    Real* const row = static_cast<Real*>(out.data) + at;
+    if constexpr (sizeof(vectors) % kCacheLine == 0) {
+      const bool has_whole_lines =
+          last == (kVectors - 1) * kLanes && reinterpret_cast<uintptr_t>(row) % kCacheLine == 0;
+      if (out.is_streamed && has_whole_lines) {
+#pragma GCC unroll 16
+        for (int i = 0; i < kVectors; ++i) Stream(vectors[i], row + i * kLanes);
+        return;
+      }
+    }
+    StoreTo(row);
+  }
+
+  template <typename Sums>
+  JSPARSE_INLINE void AddPieces(const Sums& sums, Range entries, int64_t first_column) {
+    sums.row_offsets.ForEachPiece(entries, [&](int64_t piece) __attribute__((always_inline)) {
+      Add(1, sums.partials + piece * sums.width + first_column);
+    });
+  }
+};
+
+// Some columns of the rows that are gathered, which take up to kBytes.
+template <int64_t kBytes, typename T>
+class GatheredColumns {
+ public:
+  template <typename Index>
+  JSPARSE_INLINE GatheredColumns(const RowSums<T, Index>& sums, Range columns)
+      : x_(sums.x + columns.begin),
+        row_bytes_((kBytes > sizeof(T) ? sums.width : 1) * sizeof(T)),
+        last_byte_(columns.size() * sizeof(T) - 1),
+        may_straddle_(row_bytes_ % kCacheLine && kCacheLine % row_bytes_) {}
+
+  JSPARSE_INLINE const T* operator[](int64_t row) const {
+    return reinterpret_cast<const T*>(RowAddress(x_, row, row_bytes_));
+  }
+
+  // For single numbers the loop is so short that the processor runs far enough ahead itself.
+  // Padding asks for row 0, since an address without memory is looked up anew each time.
+  JSPARSE_INLINE void PrefetchRow(int64_t row) const {
+    if constexpr (kBytes > sizeof(T)) {
+      const uintptr_t address = RowAddress(x_, Max<int64_t>(row, 0), row_bytes_);
+      Prefetch(address, kBytes);
+      if (may_straddle_) Prefetch(address + last_byte_, 1);
+    }
+  }
+
+ private:
+  const T* x_;
+  int64_t row_bytes_, last_byte_;
+  bool may_straddle_;
 };
 
 // Not inlined into its dispatch, where the inner loop would be short of registers.
@@ -51,54 +106,29 @@ __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range ro
                                           Destination out) {
   using Real = Accumulator<T>;
   constexpr int64_t kBytes = kLanes * kVectors * sizeof(T);
-  const uintptr_t x = reinterpret_cast<uintptr_t>(sums.x + columns.begin);
-  const uintptr_t row_bytes = (kLanes > 1 ? sums.width : 1) * sizeof(T);
-  const bool may_straddle = row_bytes % kCacheLine && kCacheLine % row_bytes;
-  const int64_t last_byte = columns.size() * sizeof(T) - 1;
-  // Without weights, every entry reads the same one.
-  const Real one = 1, *const weights = sums.weights ? sums.weights : &one;
-  const int64_t weight_mask = sums.weights ? -1 : 0;
-  const int32_t* const slots = sums.weights ? sums.slots : nullptr;
-
+  const GatheredColumns<kBytes, T> x(sums, columns);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     ColumnSum<kLanes, kVectors, Real> sum;
     sum.last = columns.size() - kLanes;
     const Range entries = sums.row_offsets.Entries(row);
-    const int64_t ahead =
-        Min(RowsAhead(kBytes, kVectorBytes), sums.row_offsets.entries - entries.end);
+    const Index* const upcoming =
+        sums.sources + Min(RowsAhead(kBytes, kVectorBytes), sums.row_offsets.entries - entries.end);
     const auto add = [&](int64_t k, Real weight) __attribute__((always_inline)) {
-      // For single numbers the loop is so short that the processor runs far enough ahead itself.
-      if constexpr (kLanes > 1) {
-        const uintptr_t upcoming = x + sums.sources[k + ahead] * row_bytes;
-        Prefetch(upcoming, kBytes);
-        if (may_straddle) Prefetch(upcoming + last_byte, 1);
-      }
-      const int64_t source = sums.sources[k];
-      if (__builtin_expect(InRange(source, sums.x_rows), true)) {
-        sum.template Add<kIsRounded>(weight, reinterpret_cast<const T*>(x + source * row_bytes));
+      x.PrefetchRow(upcoming[k]);
+      if (__builtin_expect(InRange(sums.sources[k], sums.x_rows), true)) {
+        sum.template Add<kIsRounded>(weight, x[sums.sources[k]]);
       }
     };
     if (sums.row_offsets.IsLong(entries)) {
-      sums.row_offsets.ForEachPiece(entries, [&](int64_t piece) __attribute__((always_inline)) {
-        sum.Add(1, sums.partials + piece * sums.width + columns.begin);
-      });
-    } else if (slots) {
-      for (int64_t k = entries.begin; k < entries.end; ++k) {
-        PrefetchRow(weights, slots[k + ahead], sizeof(Real));
-        add(k, InRange(slots[k], sums.row_offsets.entries) ? weights[slots[k]] : 0);
-      }
+      sum.AddPieces(sums, entries, columns.begin);
+    } else if (sums.weights) {
+      for (int64_t k = entries.begin; k < entries.end; ++k) add(k, sums.weights[k]);
     } else {
-      for (int64_t k = entries.begin; k < entries.end; ++k) add(k, weights[k & weight_mask]);
+      for (int64_t k = entries.begin; k < entries.end; ++k) add(k, 1);
     }
-    const int64_t at = (row - rows.begin) * sums.width + columns.begin;
-    if constexpr (std::is_same_v<Real, float>) {
-      if (out.is_bfloat16) {
-        sum.StoreTo(static_cast<BFloat16*>(out.data) + at);
-        continue;
-      }
-    }
-    sum.StoreTo(static_cast<Real*>(out.data) + at);
+    sum.StoreTo(out, (row - rows.begin) * out.stride + columns.begin);
   }
+  if (out.is_streamed) FinishStreaming();
 }
 
 // A matrix times a vector, whose rows are often so short that any work a row shows.
@@ -132,26 +162,33 @@ JSPARSE_INLINE void DispatchCount(int64_t count, Run&& run) {
   run(std::integral_constant<int, kMost>{});
 }
 
+// Calls `run(lanes, vectors, columns)` for each run of up to kMostVectors vectors of a row.
+template <typename T, int kMostVectors, typename Run>
+JSPARSE_INLINE void ForEachTileOfColumns(int64_t width, Run&& run) {
+  DispatchLanes<kMaxLanes<T>>(width, [&](auto lanes) {
+    constexpr int kLanes = decltype(lanes)::value;
+    constexpr int kMost = kLanes == kMaxLanes<T> ? kMostVectors : kLanes > 1 ? 2 : 1;
+    for (int64_t first = 0; first < width; first += kMost * kLanes) {
+      const Range columns{Min(first, width - kLanes), Min(first + kMost * kLanes, width)};
+      DispatchCount<kMost>(CeilDiv(columns.size(), kLanes),
+                           [&](auto vectors) { run(lanes, vectors, columns); });
+    }
+  });
+}
+
 template <typename T, typename Index>
 void SumAllColumns(const RowSums<T, Index>& sums, Range rows, Destination out) {
   if constexpr (std::is_floating_point_v<T>) {
-    if (sums.width == 1 && sums.weights && !sums.slots && !out.is_bfloat16 && !sums.is_rounded) {
+    if (out.stride == 1 && sums.weights && !out.is_bfloat16 && !sums.is_rounded) {
       return SumNumbers(sums, rows, static_cast<T*>(out.data));
     }
   }
-  DispatchLanes<kMaxLanes<T>>(sums.width, [&](auto lanes) {
-    constexpr int kLanes = decltype(lanes)::value;
-    constexpr int kMost = kLanes == kMaxLanes<T> ? kMaxVectors : kLanes > 1 ? 2 : 1;
-    for (int64_t first = 0; first < sums.width; first += kMost * kLanes) {
-      const Range columns{Min(first, sums.width - kLanes), Min(first + kMost * kLanes, sums.width)};
-      DispatchCount<kMost>(CeilDiv(columns.size(), kLanes), [&](auto vectors) {
-        constexpr int kVectors = decltype(vectors)::value;
-        if constexpr (std::is_same_v<T, float>) {
-          if (sums.is_rounded) return SumColumns<kLanes, kVectors, true>(sums, rows, columns, out);
-        }
-        SumColumns<kLanes, kVectors, false>(sums, rows, columns, out);
-      });
+  ForEachTileOfColumns<T, kMaxVectors>(sums.width, [&](auto lanes, auto vectors, Range columns) {
+    constexpr int kLanes = decltype(lanes)::value, kVectors = decltype(vectors)::value;
+    if constexpr (std::is_same_v<T, float>) {
+      if (sums.is_rounded) return SumColumns<kLanes, kVectors, true>(sums, rows, columns, out);
     }
+    SumColumns<kLanes, kVectors, false>(sums, rows, columns, out);
   });
 }
 

@@ -1,9 +1,10 @@
-// Sums each touched row's gradients and applies the rule, in place. `kernels/row_update` defines
-// the result.
+// Sorts a gradient's ids, sums each touched row's terms and applies the rule, in place.
+// `kernels/row_update` defines the result.
 #include <algorithm>
 #include <vector>
 
 #include "products/row_tasks.h"
+#include "row_update/touched_rows.h"
 #include "shared/pages.h"
 
 namespace jsparse {
@@ -39,54 +40,53 @@ class Registers {
   std::vector<Real> memory_;
 };
 
-template <typename Real>
-void PrefetchArrays(const RowRule<Real>& rule, int64_t row) {
-  for (int i = 0; i < rule.num_arrays; ++i) {
-    const UpdatedArray& array = rule.arrays[i];
-    if (!array.IsRead()) continue;
-    const int64_t element_bytes = array.storage == Storage::kAccumulator ? sizeof(Real)
-                                  : array.storage == Storage::kBFloat16  ? sizeof(BFloat16)
-                                                                         : sizeof(int32_t);
-    PrefetchRow(array.data, row, array.per_row ? element_bytes : element_bytes * rule.width);
-  }
-}
-
-// `sorted_ids` and the offsets come from the group kernel, so each group has a distinct, valid id.
+// Row r of `sums` is the gradient of the table's row `ids[r]`.
 template <typename Loops, typename T, typename Index>
-void Update(ffi::ThreadPool& pool, Loops loops, const RowSums<T, Index>& sums,
-            const Index* sorted_ids, const RowRule<Accumulator<T>>& rule) {
+void Update(ffi::ThreadPool& pool, Loops loops, const RowSums<T, Index>& sums, const int64_t* ids,
+            const RowRule<Accumulator<T>>& rule) {
   using Real = Accumulator<T>;
-  SumPieces(pool, loops, sums);
+  SumPieces(pool, loops, sums, FindPieces(sums.row_offsets));
   const RowTasks tasks(sums.row_offsets, sums.width, kCostPerRow);
   const int64_t tile_rows =
-      std::clamp<int64_t>(kTileElements / sums.width, 1, Min(kMostTileRows, sums.row_offsets.rows));
+      std::clamp<int64_t>(K[1] / sums.width, 1, Min(kMostTileRows, sums.row_offsets.rows));
   std::vector<Registers<Real>> registers;
   for (int64_t worker = 0; worker < NumWorkers(pool, tasks.count()); ++worker) {
     registers.emplace_back(rule, tile_rows * sums.width);
   }
-  const auto id_of = [&](int64_t group) { return sorted_ids[sums.row_offsets.offsets[group]]; };
-
   ParallelFor(pool, tasks.count(), [&](int64_t task, int64_t worker) {
     const Range groups = tasks[task];
-    int64_t ids[kMostTileRows];
-    int64_t prefetched = groups.begin;
+    Registers<Real>& own = registers[worker];
     for (int64_t first = groups.begin; first < groups.end; first += tile_rows) {
       const int64_t end = Min(first + tile_rows, groups.end);
-      while (prefetched < Min(end + tile_rows, groups.end)) {
-        PrefetchArrays(rule, id_of(prefetched++));
-      }
-      for (int64_t group = first; group < end; ++group) ids[group - first] = id_of(group);
-      Registers<Real>& own = registers[worker];
-      const Tile<Real> tile{ids, end - first, first, own.data(), own.size()};
-      loops.SumRows(sums, {first, end}, {tile.registers, false});
-      loops.UpdateRows(rule, tile);
+      const int64_t upcoming = Min(tile_rows, groups.end - end);
+      const Tile<Real> tile{ids + first, end - first, upcoming, first, own.data(), own.size()};
+      if (!(K[2]&1)) loops.SumRows(sums, {first, end}, {tile.registers, sums.width});
+      if (!(K[2]&2)) loops.UpdateRows(rule, tile);
     }
   });
 }
 
-ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer starts, Buffer sources, Buffer slots,
-                     Buffer weights, Buffer values, Output partials, int64_t piece_length,
-                     Buffer sorted_ids, Buffer count, Buffer scalars, Buffer step, Buffer seed,
+template <typename T, typename Index>
+void SortAndUpdate(ffi::ThreadPool& pool, Scratch& scratch,
+                   const Terms<Index, Accumulator<T>>& terms, Buffer values, int64_t height,
+                   const RuleOperands& rule) {
+  using Real = Accumulator<T>;
+  const TouchedRows touched(pool, scratch, terms, height);
+  for (const Buffer report : rule.Reports()) {
+    AskForHugePages({report});
+    ClearPadding(pool, report, touched.count);
+  }
+  if (touched.count == 0) return;
+  const RowOffsets row_offsets{touched.offsets, touched.count, touched.entries, kLongRow};
+  const int64_t width = Width(values);
+  Real* const partials = scratch.Take<Real>(row_offsets.NumPieces() * width);
+  const RowSums<T, Index> sums{row_offsets,     touched.sources, nullptr, touched.weights,
+                               Data<T>(values), Rows(values),    width,   partials};
+  DispatchIsa([&](auto loops) { Update(pool, loops, sums, touched.ids, rule.Typed<Real>(width)); });
+}
+
+ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer ids, Buffer sources, Buffer weights,
+                     Buffer values, int64_t height, Buffer scalars, Buffer step, Buffer seed,
                      ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                      ffi::Span<const uint8_t> program, ffi::Span<const uint8_t> storages,
                      ffi::Span<const uint8_t> accesses, ffi::Span<const uint8_t> results,
@@ -103,26 +103,30 @@ ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer starts, Buffer sources, Buffer
                           num_registers,
                           stochastic_rounding};
   if (!rule.IsWithinLimits()) return ffi::Error::InvalidArgument("jsparse: the rule is too long");
-  const int32_t touched_rows = *Data<int32_t>(count);
-  for (const Buffer report : rule.Reports()) {
-    AskForHugePages({report});
-    ClearPadding(pool, report, touched_rows);
-  }
-  const RowSumOperands operands{starts, sources, slots, weights, values, *partials, piece_length};
-  return operands.Dispatch([&](auto sums) {
-    using Index = std::decay_t<decltype(*sums.sources)>;
-    using Real = std::decay_t<decltype(*sums.partials)>;
-    sums.row_offsets.rows = touched_rows;
-    if (sums.row_offsets.rows == 0) return ffi::Error::Success();
-    DispatchIsa([&](auto loops) {
-      Update(pool, loops, sums, Data<Index>(sorted_ids), rule.Typed<Real>(sums.width));
+  if (!FitInOneItem(height, Max(Rows(ids), Rows(values)))) return TooManyToSort();
+  return DispatchFloat(values, [&](auto value) {
+    return DispatchIndex(ids, [&](auto index) {
+      using T = decltype(value);
+      using Index = decltype(index);
+      using Real = Accumulator<T>;
+      const Terms<Index, Real> terms{Data<Index>(ids), Data<Index>(sources), Data<Real>(weights),
+                                     Rows(ids), Rows(values)};
+      return WithScratch([&](Scratch& scratch) {
+        SortAndUpdate<T>(pool, scratch, terms, values, height, rule);
+        return ffi::Error::Success();
+      });
     });
-    return ffi::Error::Success();
   });
 }
 
 }  // namespace
 
-JSPARSE_HANDLER(jsparse_row_update, RowUpdate, BindRowUpdate(BindThreadPool()));
+JSPARSE_HANDLER(jsparse_row_update, RowUpdate,
+                BindRule(BindThreadPool()
+                             .Arg<Buffer>()  // ids
+                             .Arg<Buffer>()  // sources
+                             .Arg<Buffer>()  // weights
+                             .Arg<Buffer>()  // values
+                             .Attr<int64_t>("height")));
 
 }  // namespace jsparse

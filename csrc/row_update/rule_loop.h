@@ -100,6 +100,48 @@ void SpreadOverRows(Real* values, int64_t rows, int64_t width) {
   }
 }
 
+// Asks for the next tile's rows, a few at each stage of this tile's work. Asked for all at once,
+// they would fill the processor's queue of loads, and it would then wait instead of computing.
+template <typename Real>
+class RowPrefetcher {
+ public:
+  RowPrefetcher(const RowRule<Real>& rule, const Tile<Real>& tile, int stages)
+      : next_(tile.ids + tile.rows), rows_(tile.upcoming) {
+    for (int i = 0; i < rule.num_inputs; ++i) {
+      const UpdatedArray& array = rule.arrays[i];
+      if (!array.IsRead()) continue;
+      const int64_t bytes = array.storage == Storage::kAccumulator ? sizeof(Real)
+                            : array.storage == Storage::kBFloat16  ? sizeof(BFloat16)
+                                                                   : sizeof(int32_t);
+      arrays_[count_++] = {array.data, array.per_row ? bytes : bytes * rule.width};
+    }
+    stages_ = stages;
+    if (K[0] == 0) { for (int r = 0; r < rows_; ++r) for (int a = 0; a < count_; ++a) PrefetchRow(arrays_[a].data, next_[r], arrays_[a].row_bytes); rows_ = 0; }
+    if (K[0] >= 2) {
+      for (int a = 0; a < count_; ++a) for (int r = 0; r < rows_; ++r) Prefetch(RowAddress(arrays_[a].data, next_[r], arrays_[a].row_bytes), 1);
+      if (K[0] == 3) { for (int r = 0; r < rows_; ++r) for (int a = 0; a < count_; ++a) PrefetchRow(arrays_[a].data, next_[r], arrays_[a].row_bytes); rows_ = 0; }
+      if (K[0] == 4) rows_ = 0;
+    }
+  }
+
+  JSPARSE_INLINE void Advance() {
+    for (credit_ += rows_ * count_; credit_ >= stages_; credit_ -= stages_) {
+      PrefetchRow(arrays_[array_].data, *next_, arrays_[array_].row_bytes);
+      if (++array_ == count_) array_ = 0, ++next_;
+    }
+  }
+
+ private:
+  struct Array {
+    const void* data;
+    int64_t row_bytes;
+  };
+
+  Array arrays_[kMaxArrays];
+  const int64_t* next_;
+  int rows_, stages_, count_ = 0, array_ = 0, credit_ = 0;
+};
+
 // What a register holds now. A scalar fills its register, so it serves as either of the others.
 enum class Extent : uint8_t { kScalar, kOneARow, kWholeRows };
 
@@ -115,14 +157,19 @@ void UpdateTile(const RowRule<Real>& rule, const Tile<Real> tile) {
     return reg(number);
   };
 
+  RowPrefetcher<Real> prefetcher(rule, tile, rule.num_instructions + rule.num_arrays + rule.num_inputs);
+
   for (int i = 0; i < rule.num_inputs; ++i) {
+    prefetcher.Advance();
     if (!rule.arrays[i].IsRead()) continue;
     ReadRows<kLanes>(rule, rule.arrays[i], tile, reg(1 + i));
     extents[1 + i] = HasWholeRows(rule.arrays[i]) ? Extent::kWholeRows : Extent::kOneARow;
   }
   for (int i = 0; i < rule.num_instructions; ++i) {
+    prefetcher.Advance();
     const auto [op, result, a, b, c] = rule.program[i];
     extents[result] = Extent::kOneARow;
+    if (K[2]&4) { extents[result] = Extent::kWholeRows; continue; }
     if (op == Op::kRowSum) {
       SumEachRow<kLanes>(reg(result), whole_rows(a), tile.rows, rule.width);
       continue;
@@ -137,8 +184,9 @@ void UpdateTile(const RowRule<Real>& rule, const Tile<Real> tile) {
     DispatchOp(op, [&](auto known) { EvaluateAll<decltype(known)::value>(to, x, y, z, size); });
   }
   for (int i = 0; i < rule.num_arrays; ++i) {
+    prefetcher.Advance();
     const UpdatedArray& array = rule.arrays[i];
-    if (!array.IsWritten()) continue;
+    if (!array.IsWritten() || K[2]&8) continue;
     if (HasWholeRows(array)) {
       WriteWholeRows<kLanes>(rule, array, tile, whole_rows(array.result));
       continue;

@@ -10,15 +10,24 @@ namespace jsparse::cuda {
 
 inline auto BindStream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
-// Each only queues work on XLA's stream, in XLA's buffers, so each can be part of a CUDA graph.
-#define JSPARSE_CUDA_HANDLER(name, function, bind) \
-  JSPARSE_HANDLER(name, function, bind(BindStream()), {ffi::Traits::kCmdBufferCompatible})
+// The sorts take their working memory from XLA, as a last result.
+inline auto BindCompressOnStream() { return BindCompress(BindStream()).Ret<Buffer>(); }
+inline auto BindGroupOnStream() { return BindGroup(BindStream()).Ret<Buffer>(); }
 
-JSPARSE_CUDA_HANDLER(jsparse_compress, Compress, BindCompress);
-JSPARSE_CUDA_HANDLER(jsparse_group, Group, BindGroup);
-JSPARSE_CUDA_HANDLER(jsparse_row_update, RowUpdate, BindRowUpdate);
-JSPARSE_CUDA_HANDLER(jsparse_sddmm, Sddmm, BindSddmm);
-JSPARSE_CUDA_HANDLER(jsparse_spmm, Spmm, BindSpmm);
+// Its terms come sorted: then the sorted ids, and the count of distinct ones.
+inline auto BindRowUpdate() {
+  return BindRule(BindRowSums(BindStream()).Arg<Buffer>().Arg<Buffer>());
+}
+
+// Each only queues work on XLA's stream, in XLA's buffers, so each can be part of a CUDA graph.
+#define JSPARSE_CUDA_HANDLER(name, function, binding) \
+  JSPARSE_HANDLER(name, function, binding, {ffi::Traits::kCmdBufferCompatible})
+
+JSPARSE_CUDA_HANDLER(jsparse_compress, Compress, BindCompressOnStream());
+JSPARSE_CUDA_HANDLER(jsparse_group, Group, BindGroupOnStream());
+JSPARSE_CUDA_HANDLER(jsparse_row_update, RowUpdate, BindRowUpdate());
+JSPARSE_CUDA_HANDLER(jsparse_sddmm, Sddmm, BindSddmm(BindStream()));
+JSPARSE_CUDA_HANDLER(jsparse_spmm, Spmm, BindSpmm(BindStream()));
 
 JSPARSE_EXPORT const char* jsparse_description() {
   static const std::string description = "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +

@@ -6,12 +6,39 @@
 
 namespace jsparse {
 
+JSPARSE_EXPORT int K[16];
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
-// Where sums go: consecutive rows, of the accumulator's type or of bfloat16.
+// Where sums go: rows of the accumulator's type or of bfloat16, `stride` elements apart.
 struct Destination {
   void* data;
-  bool is_bfloat16;
+  int64_t stride;
+  bool is_bfloat16 = false;
+  bool is_streamed = false;  // Whether whole cache lines may go past the cache.
+
+  template <typename Real>
+  Destination At(int64_t row, int64_t column) const {
+    const int64_t bytes = (row * stride + column) * (is_bfloat16 ? sizeof(BFloat16) : sizeof(Real));
+    return {static_cast<char*>(data) + bytes, stride, is_bfloat16, is_streamed};
+  }
+};
+
+// A result of this size would push out of the cache the rows that it is summed from.
+constexpr size_t kFewestStreamedBytes = 16 << 20;
+
+// The products of each row that a sum gathers with a row of the sum's own.
+template <typename Real>
+struct Dots {
+  const Real* own_rows;  // That of the first sum; the others follow, `stride` elements apart.
+  int64_t stride;
+  Real* out;      // One for each entry.
+  bool is_added;  // To those of earlier columns.
+};
+
+// A slot, and the row of the result that it is added to.
+struct Placed {
+  int64_t row;
+  int32_t slot;
 };
 
 // A few distinct rows of a table, with the rule's registers for them.
@@ -19,6 +46,7 @@ template <typename Real>
 struct Tile {
   const int64_t* ids;
   int64_t rows;
+  int64_t upcoming;     // How many further ids follow them, whose rows are to be prefetched.
   int64_t first_group;  // The number of distinct ids before these.
   Real* registers;
   int64_t register_size;
@@ -30,9 +58,24 @@ struct Tile {
 
 template <Isa kIsa>
 struct Loops {
-  // Sums some rows. The partial sums of the long ones among them must be ready.
+  // Sums some rows. The weights must be in the order of the entries, and the partial sums of the
+  // long rows ready.
   template <typename T, typename Index>
   static void SumRows(const RowSums<T, Index>& sums, Range rows, Destination out);
+
+  // The same, with weights. A long row's dots are left to its pieces.
+  template <typename Real>
+  static void SumAndDotRows(const RowSums<Real, int32_t>& sums, Range rows, Destination out,
+                            const Dots<Real>& dots);
+
+  // Adds the terms of some slots to their rows of `out`. It reads no offsets.
+  template <typename T, typename Index>
+  static void AddRows(const RowSums<T, Index>& sums, const Placed* placed, int64_t size,
+                      Accumulator<T>* out);
+
+  // out[row] is the sum of the row's own entries of `values`.
+  template <typename T>
+  static void SumRuns(const RowOffsets& runs, const T* values, Range rows, Accumulator<T>* out);
 
   template <typename A, typename B, typename Index>
   static void DotRows(const RowDots<A, B, Index>& dots, Range entries);

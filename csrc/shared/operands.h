@@ -70,22 +70,33 @@ struct RowSumOperands {
   Buffer offsets, sources, slots, weights, x, partials;
   int64_t piece_length;
 
+  RowOffsets TypedOffsets() const {
+    return {Data<int32_t>(offsets), Rows(offsets) - 1, Rows(sources), piece_length};
+  }
+
+  bool HasRoomForPieces() const { return Rows(partials) >= TypedOffsets().NumPieces(); }
+
+  template <typename T, typename Index>
+  RowSums<T, Index> Typed() const {
+    return {TypedOffsets(),
+            Data<Index>(sources),
+            Data<int32_t>(slots),
+            Data<Accumulator<T>>(weights),
+            Data<T>(x),
+            Rows(x),
+            Width(x),
+            Data<Accumulator<T>>(partials)};
+  }
+
   // Calls `run` with the typed RowSums.
   template <typename Run>
   ffi::Error Dispatch(Run&& run) const {
-    const RowOffsets row_offsets{Data<int32_t>(offsets), Rows(offsets) - 1, Rows(sources),
-                                 piece_length};
-    if (Rows(partials) < row_offsets.NumPieces()) {
+    if (!HasRoomForPieces()) {
       return ffi::Error::InvalidArgument("jsparse: too little room for partial sums");
     }
     return DispatchFloat(x, [&](auto value) {
-      return DispatchIndex(sources, [&](auto index) {
-        using T = decltype(value);
-        using Index = decltype(index);
-        return run(RowSums<T, Index>{row_offsets, Data<Index>(sources), Data<int32_t>(slots),
-                                     Data<Accumulator<T>>(weights), Data<T>(x), Rows(x), Width(x),
-                                     Data<Accumulator<T>>(partials)});
-      });
+      return DispatchIndex(
+          sources, [&](auto index) { return run(Typed<decltype(value), decltype(index)>()); });
     });
   }
 };
@@ -167,7 +178,6 @@ auto BindCompress(Binding&& context) {
       .template Ret<Buffer>()  // offsets
       .template Ret<Buffer>()  // sources
       .template Ret<Buffer>()  // slots
-      .template Ret<Buffer>()  // scratch
       .template Attr<int64_t>("num_cols");
 }
 
@@ -180,7 +190,6 @@ auto BindGroup(Binding&& context) {
       .template Ret<Buffer>()  // group numbers
       .template Ret<Buffer>()  // starts
       .template Ret<Buffer>()  // count
-      .template Ret<Buffer>()  // scratch
       .template Attr<ffi::Span<const int64_t>>("bounds");
 }
 
@@ -212,10 +221,8 @@ auto BindSddmm(Binding&& context) {
 }
 
 template <typename Binding>
-auto BindRowUpdate(Binding&& context) {
-  return BindRowSums(std::move(context))
-      .template Arg<Buffer>()  // sorted ids
-      .template Arg<Buffer>()  // count of distinct ids
+auto BindRule(Binding&& context) {
+  return std::move(context)
       .template Arg<Buffer>()  // scalars
       .template Arg<Buffer>()  // step
       .template Arg<Buffer>()  // seed

@@ -13,18 +13,29 @@
 
 namespace jsparse {
 
-// Large buffers come fresh from the system on every call, and faulting them in one small page at
-// a time can take longer than the work. This is only advice, and changes no contents.
-inline void AskForHugePages([[maybe_unused]] std::initializer_list<Buffer> buffers) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 1 << 21;
-  for (const Buffer& buffer : buffers) {
-    const auto address = reinterpret_cast<uintptr_t>(buffer.untyped_data());
-    const uintptr_t begin = (address + kHugePage - 1) & -kHugePage;
-    const uintptr_t end = (address + buffer.size_bytes()) & -kHugePage;
-    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-  }
+constexpr size_t kHugePage = 1 << 21;
+
+// Gives the system advice on the huge pages that lie wholly in this memory.
+inline void Advise([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes,
+                   [[maybe_unused]] int advice) {
+#ifdef __linux__
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (address + bytes) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
 #endif
+}
+
+#ifdef __linux__
+constexpr int kUseHugePages = MADV_HUGEPAGE, kMayTakeBack = MADV_FREE;
+#else
+constexpr int kUseHugePages = 0, kMayTakeBack = 0;
+#endif
+
+// Large buffers come fresh from the system on every call, and faulting them in one small page at
+// a time can take longer than the work. This changes no contents.
+inline void AskForHugePages(std::initializer_list<Buffer> buffers) {
+  for (const Buffer& x : buffers) Advise(x.untyped_data(), x.size_bytes(), kUseHugePages);
 }
 
 inline void FillWithZeros(ffi::ThreadPool& pool, Buffer buffer) {

@@ -4,6 +4,10 @@
 
 #include "shared/numbers.h"
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 namespace jsparse {
 namespace {
 
@@ -58,6 +62,29 @@ JSPARSE_INLINE void Store(Vector<Accumulator<T>, kLanes> vector, T* to) {
   } else {
     memcpy(to, &vector, sizeof(vector));
   }
+}
+
+// Stores a vector at an aligned address, past the cache if the processor can. Other threads see it
+// only after `FinishStreaming`.
+template <typename Lanes>
+JSPARSE_INLINE void Stream(Lanes vector, void* to) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(vector) == 64) {
+    return _mm512_stream_si512(static_cast<__m512i*>(to), BitCast<__m512i>(vector));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(vector) == 32) {
+    return _mm256_stream_si256(static_cast<__m256i*>(to), BitCast<__m256i>(vector));
+  }
+#endif
+  memcpy(to, &vector, sizeof(vector));
+}
+
+JSPARSE_INLINE void FinishStreaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
 }
 
 template <int kLanes, typename T>

@@ -84,6 +84,15 @@ class TreePrimitive:
 
         batching.fancy_primitive_batchers[self.primitive] = batch
 
+    def define_batching_as(self, equivalent: Callable[..., PyTree]) -> None:
+        """Maps `equivalent(*operands, **params)`, which is plain JAX, instead."""
+
+        def rule(size: int, operands: PyTree, batched: PyTree, **params: Any) -> PyTree:
+            axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
+            return jax.vmap(functools.partial(equivalent, **params), axes)(*operands)
+
+        self.define_batching(rule)
+
     def define_sharding(self, rule: Callable[..., PyTree]) -> None:
         """`rule(run, *operands, **params)` spreads the work over an explicit mesh.
 
@@ -132,13 +141,64 @@ class TreePrimitive:
         def jvp(
             primals: Sequence[Array], tangents: Sequence[Array], *, tree: TreeDef, **params: Any
         ) -> tuple[list[Array], list[Array]]:
-            def flat(*leaves: Array) -> list[Array]:
+            # A tangent of zeros could be as large as a table.
+            moving = {i: x for i, x in enumerate(tangents) if type(x) is not ad.Zero}
+
+            def flat(own: dict[int, Array]) -> list[Array]:
+                leaves = [own.get(i, x) for i, x in enumerate(primals)]
                 return self._spread(equivalent, tree.unflatten(leaves), params)
 
             with use_implementation(params.pop("implementation")):
-                return jax.jvp(flat, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+                return jax.jvp(flat, ({i: primals[i] for i in moving},), (moving,))
 
         ad.primitive_jvps[self.primitive] = jvp
+
+    def define_special_derivative(self, rule: Callable[..., tuple[PyTree, PyTree] | None]) -> None:
+        """Adds a quicker rule to the one that has been defined.
+
+        `rule(operands, tangents, **params)` gets None for each tangent that is zero. It returns the
+        results and their tangents, or None where it does not apply.
+        """
+        general = ad.primitive_jvps[self.primitive]
+
+        def jvp(
+            primals: Sequence[Array], tangents: Sequence[Array], **params: Any
+        ) -> tuple[list[Array], list[Array]]:
+            own = dict(params)
+            tree, given = own.pop("tree"), [None if type(x) is ad.Zero else x for x in tangents]
+            with use_implementation(own.pop("implementation")):
+                both = rule(tree.unflatten(primals), tree.unflatten(given), **own)
+            if both is None:
+                return general(primals, tangents, **params)
+            return jax.tree.leaves(both[0]), jax.tree.leaves(both[1])
+
+        ad.primitive_jvps[self.primitive] = jvp
+
+    def define_transpose(self, transpose: Callable[..., PyTree]) -> None:
+        """Declares the results linear in the first operand, which may be a pytree.
+
+        `transpose(cotangents, *operands, **params)` returns that operand's cotangents, and may get
+        its types in place of its values.
+        """
+
+        def transposed(
+            cotangents: Sequence[Array], *leaves: Any, tree: TreeDef, **params: Any
+        ) -> list[Array | None]:
+            is_linear = [ad.is_undefined_primal(x) for x in leaves]
+            types = [
+                x.aval if linear else jax.typeof(x)
+                for x, linear in zip(leaves, is_linear, strict=True)
+            ]
+            if any(is_linear[tree.children()[0].num_leaves :]):
+                raise NotImplementedError(f"{self.primitive} is linear in its first operand alone.")
+            with use_implementation(params.pop("implementation")):
+                results = jax.tree.structure(self._result_types(*tree.unflatten(types), **params))
+                given = results.unflatten(map(ad.instantiate_zeros, cotangents))
+                first, others = tree.unflatten(types)[0], tree.unflatten(leaves)[1:]
+                own = jax.tree.leaves(transpose(given, first, *others, **params))
+            return [own[i] if linear else None for i, linear in enumerate(is_linear)]
+
+        ad.primitive_transposes[self.primitive] = transposed
 
     def define_pruning(self) -> None:
         """Lets the parameter `used`, a boolean for each result, follow the removal of dead code.

@@ -26,9 +26,11 @@ from jsparse._core.jaxprs import (
 )
 from jsparse._core.mesh import axes_of
 from jsparse.autodiff.selections import PLACE, PLACEMENTS
+from jsparse.kernels.products.gradients import gradients_kernel
 from jsparse.kernels.products.kernel import spmm_kernel
 
-SPMM = spmm_kernel.primitive.name
+SPMM, GRADIENTS = spmm_kernel.primitive.name, gradients_kernel.primitive.name
+PRODUCTS = (SPMM, GRADIENTS)  # The last result of each is a sum of rows.
 SUMS_OVER_DEVICES = ("psum", "psum_invariant")
 _SUMS = ("add_any", "add")
 IDENTITIES = ("pvary", "copy", "sharding_constraint", "reshard")
@@ -141,8 +143,8 @@ class Analysis:
             return operands
         if name == "scatter-add" and scatter_height(equation) is not None:
             return operands[:1]
-        if name == SPMM:
-            return []
+        if name in PRODUCTS:
+            return [] if position == len(equation.outvars) - 1 else None
         if self._is_placement(equation):
             rows = operands[PLACEMENTS[name]]
             if self.form(rows) == ():  # Only some rows of the slice were looked up.
@@ -260,7 +262,7 @@ class Analysis:
                 continue
             seen.add(variable)
             equation, position = self._makers[variable]
-            if equation.primitive.name in ("scatter-add", SPMM) or any(
+            if equation.primitive.name in ("scatter-add", *PRODUCTS) or any(
                 inner._has_lookups(inner.jaxpr.outvars[position]) for inner in self.inside(equation)
             ):
                 return True

@@ -152,7 +152,7 @@ def _evaluate(
         if key in plan.looked_up:
             read = {i: views[equation.invars[i]] for i in plan.looked_up[key]}
             with equation.ctx.manager, at_source_of(equation):
-                return [look_up(equation, operands, read)]
+                return look_up(equation, operands, read)
         if key not in plan.entered:
             with equation.ctx.manager:
                 return bind(equation, operands)

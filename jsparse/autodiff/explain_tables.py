@@ -7,12 +7,13 @@ from collections.abc import Callable, Container, Iterable
 
 import jax.numpy as jnp
 
-from jsparse.autodiff.analysis import SPMM
+from jsparse.autodiff.analysis import PRODUCTS
 from jsparse.autodiff.api import BACKWARD_SCOPE
 from jsparse.autodiff.explain_trace import PASS, Operation, Step, Value, is_in_optimiser
+from jsparse.autodiff.views import POOL, SDDMM
 from jsparse.kernels.row_update.rule import Traced
 
-_LOOKUPS = ("gather", "dynamic_slice", SPMM, "jsparse_sddmm")
+_LOOKUPS = ("gather", "dynamic_slice", *PRODUCTS, SDDMM, POOL)
 _FREE = (
     *(PASS, "name", "optimization_barrier", "pvary", "reshape", "reshard", "sharding_constraint"),
     *("squeeze", "stop_gradient"),
@@ -47,7 +48,10 @@ def is_backward(operation: Operation) -> bool:
 
 def places_rows(operation: Operation) -> bool:
     """Whether it writes some rows into its first operand, or into zeros."""
-    return operation.name.startswith("scatter") or operation.name in ("dynamic_update_slice", SPMM)
+    return operation.name.startswith("scatter") or operation.name in (
+        "dynamic_update_slice",
+        *PRODUCTS,
+    )
 
 
 def follow(step: Step) -> Flow:
@@ -91,7 +95,7 @@ def _tables_among(returned: dict[Value, Uses], after_gradient: set[Value]) -> li
 
     def signs(array: Value) -> set[Operation]:
         makers = ancestors(floats[array].results, is_as_large)
-        scatters = {x for x in makers if is_backward(x) and x.name in ("scatter-add", SPMM)}
+        scatters = {x for x in makers if is_backward(x) and x.name in ("scatter-add", *PRODUCTS)}
         return scatters | {x for x in makers if _is_row_update(x) and x.operands[0] is array}
 
     # If the loss is linear in its rows, a lookup is dead code, and only its gradient shows it.
@@ -136,7 +140,7 @@ def _written_operands(operation: Operation) -> list[int]:
     """The positions of the operands in which it writes some rows, in the order of its results."""
     if _is_row_update(operation):
         return operation.equation.params["rule"].written
-    return [0] if places_rows(operation) and operation.name != SPMM else []
+    return [0] if places_rows(operation) and operation.name not in PRODUCTS else []
 
 
 def _keeps_rows(operation: Operation, own: Value, arguments: Container[Value]) -> bool:

@@ -26,7 +26,14 @@ from jsparse._core.jaxprs import (
 )
 from jsparse._core.mesh import MeshAxes, placed_as, whole
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
-from jsparse.autodiff.analysis import RESHAPES, SCALINGS, SPMM, SUMS_OVER_DEVICES, Analysis
+from jsparse.autodiff.analysis import (
+    GRADIENTS,
+    RESHAPES,
+    SCALINGS,
+    SPMM,
+    SUMS_OVER_DEVICES,
+    Analysis,
+)
 from jsparse.autodiff.selections import PLACEMENTS, rows_in_array, rows_of_windows
 from jsparse.autodiff.views import is_worth_reading_by_row
 from jsparse.kernels.products.kernel import sddmm, spmm
@@ -101,6 +108,9 @@ def _placed_rows(equation: Equation, operands: list[Array]) -> Parts:
     if name == SPMM:
         weights, x, pattern = equation.params["tree"].unflatten(operands)
         return [_product_rows(weights, x, pattern, num_rows)]
+    if name == GRADIENTS:
+        cotangent, weights, x, pattern = equation.params["tree"].unflatten(operands)
+        return [_product_rows(weights, cotangent, pattern.transposed(), len(x))]
     return []
 
 

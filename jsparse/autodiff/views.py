@@ -1,6 +1,7 @@
 """A table that was cast, scaled, reshaped or sliced, and how to read its rows without making it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.aliases import Shape
+from jsparse._core.aliases import PyTree, Shape
 from jsparse._core.dependencies import kept_narrow
 from jsparse._core.implementation import use_implementation
 from jsparse._core.indexing import (
@@ -20,13 +21,14 @@ from jsparse._core.indexing import (
     take_rows,
 )
 from jsparse._core.jaxprs import Equation, bind, gather_height, takes_whole_rows, type_of
-from jsparse._core.mesh import explicit_mesh, placed_as, vary_alike
+from jsparse._core.mesh import MeshAxes, explicit_mesh, placed_as, vary_alike
 from jsparse.autodiff.analysis import IDENTITIES, SCALINGS, SPMM, reshapes_rows, scaled_position
 from jsparse.autodiff.selections import SELECT, SLICES, rows_in_array, rows_of_windows
+from jsparse.kernels.pool.kernel import pool_kernel, pool_with
 from jsparse.kernels.products.kernel import gather_rows, sddmm, sddmm_kernel, spmm
 from jsparse.kernels.products.pattern import Pattern
 
-SDDMM = sddmm_kernel.primitive.name
+SDDMM, POOL = sddmm_kernel.primitive.name, pool_kernel.primitive.name
 _CAST = "convert_element_type"
 _ROUNDINGS = (_CAST, "reduce_precision")
 _ELEMENTWISE = (*_ROUNDINGS, *SCALINGS, "stop_gradient")
@@ -138,6 +140,9 @@ def looked_up_positions(equation: Equation) -> list[int]:
         return [0] if gather_height(equation) else []
     if name in SLICES:
         return [0] if name != SELECT and takes_whole_rows(equation) else []
+    if name == POOL:
+        table, ids = map(type_of, operands[:2])
+        return [0] if is_worth_reading_by_row(ids.size, table.shape[0]) else []
     if name not in (SPMM, SDDMM) or equation.params.get("is_rounded"):
         return []
     first, second, pattern = equation.params["tree"].unflatten(range(len(operands)))
@@ -152,23 +157,33 @@ def looked_up_positions(equation: Equation) -> list[int]:
     ]
 
 
-def look_up(equation: Equation, operands: Sequence[Array], views: dict[int, View]) -> Array:
-    """The equation's result, with `views` read in place of the operands at their positions."""
+def look_up(equation: Equation, operands: Sequence[Array], views: dict[int, View]) -> list[Array]:
+    """The equation's results, with `views` read in place of the operands at their positions."""
     name, params = equation.primitive.name, equation.params
     if name == "gather":
-        result = _gather(equation, views[0], operands[1])
+        results = _gather(equation, views[0], operands[1])
     elif name in SLICES:
         ids = jnp.arange(type_of(equation.outvars[0]).shape[0], dtype=np.int32)
-        result = views[0].rows_at(rows_in_array(equation, operands, ids))
+        results = views[0].rows_at(rows_in_array(equation, operands, ids))
     else:
-        mixed = [views.get(i, x) for i, x in enumerate(operands)]
-        first, second, pattern = params["tree"].unflatten(mixed)
+        mixed = params["tree"].unflatten([views.get(i, x) for i, x in enumerate(operands)])
         with use_implementation(params["implementation"]):
-            if name == SPMM:
-                result = _sum_rows(equation, first, second, pattern)
-            else:
-                result = _dot_rows(first, second, pattern)
-    return placed_as(result, type_of(equation.outvars[0]))
+            results = _kernel_on_views(equation, *mixed)
+    pairs = zip(jax.tree.leaves(results), equation.outvars, strict=True)
+    return [placed_as(x, type_of(own)) for x, own in pairs]
+
+
+def _kernel_on_views(equation: Equation, *operands: PyTree) -> PyTree:
+    name, params = equation.primitive.name, equation.params
+    if name == SDDMM:
+        return _dot_rows(*operands)
+    if name == SPMM:
+        weights, view, pattern = operands
+        options = (params[x] for x in ("num_rows", "dtype", "row_axes"))
+        return _sum_rows(view, weights, pattern, *options)
+    (view, bags), dtype = operands, type_of(equation.invars[0]).dtype
+    sum_rows = functools.partial(_sum_rows, view)
+    return pool_with(sum_rows, dtype, bags, shape=params["shape"], combiner=params["combiner"])
 
 
 def _gather(equation: Equation, view: View, index: Array) -> Array:
@@ -190,8 +205,15 @@ def _gather(equation: Equation, view: View, index: Array) -> Array:
     return jnp.where(is_inside, result, np.array(params["fill_value"]).astype(result.dtype))
 
 
-def _sum_rows(equation: Equation, weights: Array | None, view: View, pattern: Pattern) -> Array:
-    options = {name: equation.params[name] for name in ("num_rows", "dtype", "row_axes")}
+def _sum_rows(
+    view: View,
+    weights: Array | None,
+    pattern: Pattern,
+    num_rows: int,
+    dtype: np.dtype,
+    row_axes: MeshAxes = (),
+) -> Array:
+    options = (num_rows, dtype, row_axes)
     height, (_, cols) = view.shape[0], pattern.spelled_out()
     if (fused := _fused_into_spmm(view)) is not None:
         table, scale, is_rounded = fused
@@ -201,13 +223,13 @@ def _sum_rows(equation: Equation, weights: Array | None, view: View, pattern: Pa
             by_row = pattern.by_row
             by_row = by_row and by_row._replace(sources=view.rows_in_table(by_row.sources))
             pattern = Pattern(pattern.rows, view.rows_in_table(cols), by_row)
-        sums = spmm(weights, table, pattern, **options, is_rounded=is_rounded)
+        sums = spmm(weights, table, pattern, *options, is_rounded=is_rounded)
         return sums.reshape(len(sums), *view.shape[1:])
     rows = view.rows_at(cols)
     if pattern.rows is None and weights is None:
         rows = jnp.where(along_rows(in_range(cols, height), rows), rows, jnp.zeros_like(rows))
-        return rows.astype(options["dtype"])
-    return spmm(weights, rows, pattern.on_gathered_rows(height), **options)
+        return rows.astype(dtype)
+    return spmm(weights, rows, pattern.on_gathered_rows(height), *options)
 
 
 def _fused_into_spmm(view: View) -> tuple[Array, Array | None, bool] | None:

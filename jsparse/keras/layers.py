@@ -14,8 +14,8 @@ from jsparse._core.failures import guard
 from jsparse._core.indexing import PADDING
 from jsparse._core.tensor import SparseTensor
 from jsparse.keras.tensors import as_layer_inputs
+from jsparse.kernels.pool.combiners import Combiner
 from jsparse.ops import embedding_lookup_sparse, sparse_dense_matmul
-from jsparse.ops.embedding.pooling import Combiner
 
 _KerasShape = tuple[int | None, ...]
 

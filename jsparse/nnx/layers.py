@@ -11,8 +11,8 @@ from jsparse._core.aliases import ArrayLike, DTypeLike
 from jsparse._core.checks import as_dense, require_choice
 from jsparse._core.indexing import as_indices
 from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.pool.combiners import Combiner
 from jsparse.ops import embedding_lookup_sparse, sparse_dense_matmul
-from jsparse.ops.embedding.pooling import Combiner
 from jsparse.tables.collection import TableCollection, default_initializer
 
 

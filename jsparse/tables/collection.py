@@ -13,11 +13,11 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jsparse._core.aliases import ArrayLike, AxisName, DTypeLike, Shape
-from jsparse._core.checks import as_dense, as_ids, as_size, require_choice
+from jsparse._core.checks import as_ids, as_size, require_choice
 from jsparse._core.mesh import MeshAxes, count_shards
 from jsparse._core.tensor import SparseTensor
-from jsparse.ops.embedding.lookups import checked_bags
-from jsparse.ops.embedding.pooling import Combiner
+from jsparse.kernels.pool.combiners import Combiner
+from jsparse.ops.embedding.lookups import checked_bags, weights_like
 from jsparse.ops.embedding.table import as_table
 from jsparse.tables.features import Feature, look_up
 from jsparse.tables.sharding import init_table
@@ -250,11 +250,7 @@ class TableCollection:
         else:
             ids = as_ids(ids, table.vocabulary_size, ids_name, f"the size of table {table.name!r}")
             if weights is not None:
-                weights = as_dense(weights, weights_name)
-                if weights.shape != ids.shape:
-                    raise ValueError(
-                        f"`{weights_name}` has shape {weights.shape}, but the ids have {ids.shape}."
-                    )
+                weights = weights_like(ids.shape, weights, weights_name)
             if ids.ndim == 1 and not config.max_sequence_length:
                 ids, weights = jax.tree.map(lambda x: x[:, None], (ids, weights))
         if ids.ndim < 2:

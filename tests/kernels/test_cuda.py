@@ -230,7 +230,7 @@ def test_compress_sorts_only_rows_that_are_out_of_order(rng, is_in_order):
 
     def scratch(rows):
         results = [*jax.eval_shape(lambda: compress(rows, rows, num_rows, num_rows))]
-        results.append(sort_scratch("cuda", slots))
+        results += sort_scratch("cuda", slots)
         return call_native("cuda", "compress", results, rows, rows, num_cols=I64(num_rows))[-1]
 
     first, second = run("compress", scratch, rows).reshape(-1, 2)[: 2 * slots].reshape(2, slots, 2)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import PyTree, Shape, Shaped
+from jsparse._core.aliases import Shape, Shaped
 from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range, flatten_coordinates
 from jsparse.kernels.group.kernel import MOST_NATIVE_COLUMNS, native_bounds
 from jsparse.kernels.products.kernel import sum_by_row
@@ -20,21 +20,24 @@ _SHORTEST_CHUNK = 2**15
 
 
 def axis_sums(
-    keys: Array, values: Array, bounds: Shape, kept: tuple[int, ...]
+    keys: Array, values: Array, bounds: Shape, kept: tuple[int, ...], offsets: Array | None = None
 ) -> tuple[Array, Array]:
-    """The flat sums over all axes but the `kept` ones, and which of the sums have any terms."""
-    return _kernel(keys, values, bounds=bounds, kept=kept)
+    """The flat sums over all axes but the `kept` ones, and which of the sums have any terms.
+
+    If the terms of each sum are neighbours, `offsets` may say where they start, and the last ends.
+    """
+    return _kernel(keys, values, offsets, bounds=bounds, kept=kept)
 
 
 def _result_types(
-    keys: Shaped, values: Shaped, *, bounds: Shape, kept: tuple[int, ...]
+    keys: Shaped, values: Shaped, offsets: Shaped | None, *, bounds: Shape, kept: tuple[int, ...]
 ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
     shape = (math.prod(bounds[axis] for axis in kept),)
     return jax.ShapeDtypeStruct(shape, values.dtype), jax.ShapeDtypeStruct(shape, bool)
 
 
 def _by_rows(
-    keys: Array, values: Array, *, bounds: Shape, kept: tuple[int, ...]
+    keys: Array, values: Array, offsets: Array | None, *, bounds: Shape, kept: tuple[int, ...]
 ) -> tuple[Array, Array]:
     shape = tuple(bounds[axis] for axis in kept)
     places = flatten_coordinates(keys[:, np.array(kept, int)], shape)
@@ -48,22 +51,31 @@ def _by_rows(
 
 
 def _with_xla(
-    platform: str, keys: Array, values: Array, **params: tuple[int, ...]
+    platform: str, keys: Array, values: Array, offsets: Array | None, **params: tuple[int, ...]
 ) -> tuple[Array, Array]:
-    return _by_rows(keys, values, **params)
+    return _by_rows(keys, values, offsets, **params)
 
 
 def _natively(
-    platform: str, keys: Array, values: Array, *, bounds: Shape, kept: tuple[int, ...]
+    platform: str,
+    keys: Array,
+    values: Array,
+    offsets: Array | None,
+    *,
+    bounds: Shape,
+    kept: tuple[int, ...],
 ) -> tuple[Array, Array]:
-    sums, has_terms = _result_types(keys, values, bounds=bounds, kept=kept)
+    sums, has_terms = _result_types(keys, values, offsets, bounds=bounds, kept=kept)
     is_supported = values.dtype in NATIVE_FLOATS and len(bounds) <= MOST_NATIVE_COLUMNS
+    wide = accumulator_dtype(values.dtype)
+    if is_supported and offsets is not None and sums.size and len(keys):
+        (totals,) = call_native(platform, "run_sums", [sums.update(dtype=wide)], offsets, values)
+        return totals.astype(values.dtype), offsets[1:] > offsets[:-1]
     if not (is_supported and 1 < sums.size <= len(keys)):
-        return _by_rows(keys, values, bounds=bounds, kept=kept)
+        return _by_rows(keys, values, offsets, bounds=bounds, kept=kept)
     # The number of copies depends on shapes alone, so the sums' order does not depend on threads.
     affordable = len(keys) // max(2 * sums.size, _SHORTEST_CHUNK)
     chunks = 2 ** int(math.log2(max(1, min(_MOST_CHUNKS, affordable))))
-    wide = accumulator_dtype(values.dtype)
     results = [
         sums.update(dtype=wide),
         has_terms,
@@ -78,15 +90,8 @@ def _natively(
     return totals.astype(values.dtype), is_used
 
 
-def _batch(
-    size: int, operands: PyTree, batched: PyTree, **params: tuple[int, ...]
-) -> tuple[Array, Array]:
-    axes = tuple(0 if is_batched else None for is_batched in batched)
-    return jax.vmap(lambda keys, values: _by_rows(keys, values, **params), axes)(*operands)
-
-
 _kernel = Kernel(
     "axis_sums", result_types=_result_types, xla=_with_xla, native=_natively, platforms=("cpu",)
 )
 _kernel.define_derivative_as(_by_rows)
-_kernel.define_batching(_batch)
+_kernel.define_batching_as(_by_rows)

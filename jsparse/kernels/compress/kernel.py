@@ -50,12 +50,10 @@ def compress_natively(
 ) -> CompressedRows:
     if len(rows) == 0:
         return _with_xla(platform, rows, cols, num_rows=num_rows, num_cols=num_cols)
-    results = jax.tree.leaves(_result_types(rows, cols, num_rows=num_rows, num_cols=num_cols))
-    results.append(sort_scratch(platform, len(rows), other_work=num_rows))
-    *compressed, _ = call_native(
-        platform, "compress", results, rows, cols, num_cols=np.int64(num_cols)
-    )
-    return CompressedRows(*compressed)
+    types = _result_types(rows, cols, num_rows=num_rows, num_cols=num_cols)
+    results = [*jax.tree.leaves(types), *sort_scratch(platform, len(rows), other_work=num_rows)]
+    compressed = call_native(platform, "compress", results, rows, cols, num_cols=np.int64(num_cols))
+    return CompressedRows(*compressed[: len(types)])
 
 
 _kernel = Kernel("compress", result_types=_result_types, xla=_with_xla, native=compress_natively)

@@ -71,12 +71,13 @@ def is_coalesced(keys: Array, bounds: Shape) -> Array:
     return (~all_in_range(later, bounds) | (all_in_range(earlier, bounds) & ascends)).all()
 
 
-def sort_scratch(platform: str, slots: int, other_work: int = 0) -> jax.ShapeDtypeStruct:
-    """Room for the native sorts: two 64-bit items a slot."""
-    if platform == "cuda":  # `sorter.cuh` starts a block for each 1,032 further bytes.
-        blocks = min(math.ceil(max(slots, other_work) / _SLOTS_PER_BLOCK), _MOST_BLOCKS)
-        slots += math.ceil(blocks * 1032 / 16)
-    return jax.ShapeDtypeStruct((2, slots, 2), np.uint32)
+def sort_scratch(platform: str, slots: int, other_work: int = 0) -> list[jax.ShapeDtypeStruct]:
+    """The further results of a native sort: on a GPU, room for two 64-bit items a slot."""
+    if platform != "cuda":
+        return []
+    # `sorter.cuh` starts a block for each 1,032 further bytes.
+    blocks = min(math.ceil(max(slots, other_work) / _SLOTS_PER_BLOCK), _MOST_BLOCKS)
+    return [jax.ShapeDtypeStruct((2, slots + math.ceil(blocks * 1032 / 16), 2), np.uint32)]
 
 
 def _result_types(keys: Shaped, *, bounds: Shape) -> Groups:
@@ -130,12 +131,10 @@ def group_with_xla(platform: str, keys: Array, *, bounds: Shape) -> Groups:
 def group_natively(platform: str, keys: Array, *, bounds: Shape) -> Groups:
     if len(keys) == 0 or len(bounds) > MOST_NATIVE_COLUMNS:
         return group_with_xla(platform, keys, bounds=bounds)
-    results = [
-        *jax.tree.leaves(_result_types(keys, bounds=bounds)),
-        sort_scratch(platform, len(keys)),
-    ]
-    *groups, _ = call_native(platform, "group", results, keys, bounds=np.array(bounds, np.int64))
-    return Groups(*groups)
+    types = _result_types(keys, bounds=bounds)
+    results = [*types, *sort_scratch(platform, len(keys))]
+    groups = call_native(platform, "group", results, keys, bounds=np.array(bounds, np.int64))
+    return Groups(*groups[: len(types)])
 
 
 _kernel = Kernel("group", result_types=_result_types, xla=group_with_xla, native=group_natively)

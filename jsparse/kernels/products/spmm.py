@@ -1,6 +1,7 @@
 """spmm on each back end: `out[rows[k]] += weights[k] * x[cols[k]]`."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
 from jsparse.kernels.shared.chunks import Chunk, chunk_length, fold_chunks
 
-# The native kernels sum a row with more entries than this in pieces.
+# The native kernels sum a row with more entries than this in pieces. So says `row_tasks.h`.
 LONG_ROW = 1024
 # Unused numbers between the sums of two threads, which must not share a cache line.
 THREAD_GAP = 48
@@ -99,13 +100,29 @@ def spmm_natively(
     compressed = pattern.by_row
     if compressed is None and platform == "cpu" and is_narrow:
         return _scatter_narrow(weights, x, pattern, num_rows).astype(dtype)
+    out = jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype)
     if compressed is None:
         rows, cols = pattern.spelled_out()
+        if platform == "cpu":
+            return pool_natively(out, None, (rows, cols, weights, x), is_rounded=is_rounded)[0]
         compressed = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
     long_row, partials = plan_long_rows(platform, pattern.capacity, x)
-    results = [partials, jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), dtype)]
-    name = "spmm_rounded" if is_rounded else "spmm"
-    return call_native(platform, name, results, *compressed, weights, x, piece_length=long_row)[1]
+    options = {"piece_length": long_row} | ({"is_rounded": is_rounded} if platform == "cpu" else {})
+    return call_native(platform, "spmm", [partials, out], *compressed, weights, x, **options)[1]
+
+
+def pool_natively(
+    out: jax.ShapeDtypeStruct,
+    totals: jax.ShapeDtypeStruct | None,
+    operands: tuple[Array | None, Array, Array | None, Array],
+    length: int = 0,
+    combiner: int = 0,
+    is_rounded: bool = False,
+) -> Sequence[Array]:
+    """The CPU's sums straight from coordinates, ids, weights and `x`; see `pool.cc`."""
+    results = [out, totals or jax.ShapeDtypeStruct((0,), np.float32)]
+    options = {"length": np.int64(length), "combiner": np.int64(combiner), "is_rounded": is_rounded}
+    return call_native("cpu", "pool", results, *operands, **options)
 
 
 def plan_long_rows(platform: str, slots: int, x: Array) -> tuple[np.int64, jax.ShapeDtypeStruct]:

@@ -1,7 +1,9 @@
 """The row update in C++ and CUDA, which interpret the rule's program."""
 
 import enum
+from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -27,17 +29,15 @@ _Access = enum.IntEnum("_Access", "UPDATE READ IGNORE REPORT", start=0)
 
 
 def update_natively(platform: str, operands: Operands, *, rule: Traced) -> list[Array]:
-    ids, height = operands.gradient.ids, len(operands.arrays[0])
-    groups = group_natively(platform, ids[:, None], bounds=(height,))
-    updated = run_natively(platform, operands, rule, groups)
-    return update_in_chunks(platform, operands, rule, groups) if updated is None else updated
+    updated = run_natively(platform, operands, rule)
+    if updated is None:
+        return update_in_chunks(platform, operands, rule, _groups(platform, operands))
+    return updated
 
 
-def run_natively(
-    platform: str, operands: Operands, rule: Traced, groups: Groups
-) -> list[Array] | None:
+def run_natively(platform: str, operands: Operands, rule: Traced) -> list[Array] | None:
     """The arrays that are written, then the reports; or None if the kernel cannot run the rule."""
-    arrays, (ids, values, sources, weights), clock, constants = operands
+    arrays, (_, values, _, _), clock, constants = operands
     reports = rule.report_types(operands)
     kinds = [(role, x.dtype.name) for role, x in zip(rule.roles, arrays, strict=True)]
     kinds += [(Role.REAL, x.dtype.name) for x in reports]
@@ -46,21 +46,17 @@ def run_natively(
     program = translate(rule.jaxpr, constants) if is_supported else None
     if program is None:
         return None
-    sources = (
-        groups.order.astype(ids.dtype) if sources is None else read_rows(sources, groups.order)
-    )
-    sums = (groups.starts, sources, None if weights is None else groups.order, weights, values)
-    buffers = (*sums, groups.keys, groups.size, program.scalars, clock.step, clock.seed)
-    long_row, partials = plan_long_rows(platform, len(ids), values)
+    terms, room, attributes = (_unsorted_terms if platform == "cpu" else _sorted_terms)(operands)
+    buffers = (*terms, program.scalars, clock.step, clock.seed)
     accesses = _accesses(rule)
-    _, *results = call_native(
+    results = call_native(
         platform,
         "row_update",
-        [partials, *(same_type(arrays[i]) for i in rule.written), *reports],
+        [*room, *(same_type(arrays[i]) for i in rule.written), *reports],
         *buffers,
         *(None if accesses[i] is _Access.IGNORE else x for i, x in enumerate(arrays)),
-        aliases={len(buffers) + i: 1 + position for position, i in enumerate(rule.written)},
-        piece_length=long_row,
+        aliases={len(buffers) + i: len(room) + n for n, i in enumerate(rule.written)},
+        **attributes,
         program=program.instructions,
         storages=np.array([_STORAGES[x] for x in kinds], np.uint8),
         accesses=np.array(accesses, np.uint8),
@@ -68,7 +64,32 @@ def run_natively(
         num_registers=np.int64(program.num_registers),
         stochastic_rounding=clock.seed is not None,
     )
-    return results
+    return list(results[len(room) :])
+
+
+# How a kernel takes the gradient: its operands, the results that it works in, and its attributes.
+_Terms = tuple[tuple[Array | None, ...], list[jax.ShapeDtypeStruct], dict[str, Any]]
+
+
+def _unsorted_terms(operands: Operands) -> _Terms:
+    """The CPU's kernel sorts them itself."""
+    ids, values, sources, weights = operands.gradient
+    return (ids, sources, weights, values), [], {"height": np.int64(len(operands.arrays[0]))}
+
+
+def _sorted_terms(operands: Operands) -> _Terms:
+    (ids, values, sources, weights), groups = operands.gradient, _groups("cuda", operands)
+    sources = (
+        groups.order.astype(ids.dtype) if sources is None else read_rows(sources, groups.order)
+    )
+    sums = (groups.starts, sources, None if weights is None else groups.order, weights, values)
+    long_row, partials = plan_long_rows("cuda", len(ids), values)
+    return (*sums, groups.keys, groups.size), [partials], {"piece_length": long_row}
+
+
+def _groups(platform: str, operands: Operands) -> Groups:
+    ids, height = operands.gradient.ids, len(operands.arrays[0])
+    return group_natively(platform, ids[:, None], bounds=(height,))
 
 
 def _have_one_accumulator(arrays: list[Array], rule: Traced) -> bool:

@@ -11,7 +11,7 @@ from jsparse._core.dependencies import after
 from jsparse._core.indexing import accumulator_dtype, along_rows
 from jsparse._core.mesh import explicit_mesh, whole
 from jsparse._core.slices import RowTerms
-from jsparse.kernels.group.kernel import group, group_natively
+from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import gather_rows
 from jsparse.kernels.products.terms import sum_terms
 from jsparse.kernels.row_update.kernel import update_rows, updated_types
@@ -101,9 +101,7 @@ def _with_xla(platform: str, operands: Operands, *, rule: Traced) -> list[Array]
 
 
 def _natively(platform: str, operands: Operands, *, rule: Traced) -> list[Array]:
-    ids, height = operands.gradient.ids, len(operands.arrays[0])
-    groups = group_natively(platform, ids[:, None], bounds=(height,))
-    results = run_natively(platform, operands, rule, groups)
+    results = run_natively(platform, operands, rule)
     return _in_stages(operands, rule=rule) if results is None else results
 
 

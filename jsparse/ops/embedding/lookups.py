@@ -9,20 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import ArrayLike, Scalar
+from jsparse._core.aliases import ArrayLike, Scalar, Shape
 from jsparse._core.checks import (
     aligned_values,
+    as_dense,
     as_ids,
     ids_of,
     require_choice,
-    require_sparse,
 )
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
 from jsparse._core.mesh import axes_of, gathered_for, split_as, split_like
 from jsparse._core.tensor import SparseTensor
+from jsparse.kernels.pool.combiners import Combiner
+from jsparse.kernels.pool.kernel import Bags
 from jsparse.kernels.products.kernel import sum_by_row
-from jsparse.ops.embedding.pooling import Combiner, pool, pool_all
+from jsparse.ops.embedding.pooling import pool, pool_all, pool_in_one_pass
 from jsparse.ops.embedding.table import Table, TableLike, as_table
 
 _HEIGHT = "the table's number of rows"
@@ -55,7 +57,7 @@ def embedding_lookup(
 
 def embedding_lookup_sparse(
     params: TableLike,
-    sp_ids: SparseTensor,
+    sp_ids: SparseTensor | ArrayLike,
     sp_weights: ArrayLike | SparseTensor | None = None,
     combiner: Combiner | None = None,
     max_norm: Scalar | None = None,
@@ -71,9 +73,11 @@ def embedding_lookup_sparse(
 
     Args:
         params: The table, `[rows, ...]`.
-        sp_ids: A tensor of ids, whose last axis runs along a bag. Each slot counts alone. A
-            negative id is padding; for a too-large one see `embedding_lookup`.
-        sp_weights: A tensor with the same slots, or a vector with one weight a slot.
+        sp_ids: A tensor of ids, or an array of ids that is padded with -1, which is the quickest.
+            The last axis runs along a bag. Each slot counts alone. A negative id is padding; for a
+            too-large one see `embedding_lookup`.
+        sp_weights: For a tensor, a tensor with the same slots or a vector with one weight a slot.
+            For an array, an array of the same shape.
         combiner: "sum"; "mean" (the default), which divides by the sum of the weights; or "sqrtn",
             which divides by the root of the sum of their squares. A zero divisor gives zeros.
         max_norm: Rows with a larger L2 norm are scaled down to it before they are combined.
@@ -84,6 +88,9 @@ def embedding_lookup_sparse(
         >>> bags = jsparse.SparseTensor.from_lists([[0, 2], [], [1]])
         >>> print(jsparse.embedding_lookup_sparse(jnp.array([1.0, 2.0, 4.0]), bags))
         [2.5 0.  2. ]
+        >>> padded = jnp.array([[0, 2], [-1, -1], [1, -1]])
+        >>> print(jsparse.embedding_lookup_sparse(jnp.array([1.0, 2.0, 4.0]), padded))
+        [2.5 0.  2. ]
     """
     table = as_table(params, "params")
     bags, weights = checked_bags(table, sp_ids, "sp_ids", sp_weights, "sp_weights")
@@ -93,7 +100,7 @@ def embedding_lookup_sparse(
 
 def safe_embedding_lookup_sparse(
     embedding_weights: TableLike,
-    sparse_ids: SparseTensor,
+    sparse_ids: SparseTensor | ArrayLike,
     sparse_weights: ArrayLike | SparseTensor | None = None,
     combiner: Combiner | None = "mean",
     default_id: ArrayLike | None = None,
@@ -132,24 +139,41 @@ def _as_combiner(combiner: Combiner | None) -> Combiner:
 
 def checked_bags(
     table: Table | jax.ShapeDtypeStruct,
-    bags: SparseTensor,
+    bags: SparseTensor | ArrayLike,
     name: str,
     weights: ArrayLike | SparseTensor | None,
     weights_name: str,
-) -> tuple[SparseTensor, Array | None]:
+) -> tuple[SparseTensor | Array, Array | None]:
     """The bags and a weight for each slot. Reads only the table's shape and dtype."""
-    if require_sparse(bags, name).ndim == 0:
-        raise ValueError(f"`{name}` is a scalar, but must have the shape [batch, length].")
-    checked = bags.with_values(ids_of(bags, table.shape[0], name, _HEIGHT))
+    checked: SparseTensor | Array
+    if isinstance(bags, SparseTensor):
+        checked = bags.with_values(ids_of(bags, table.shape[0], name, _HEIGHT))
+        if bags.ndim == 0:
+            raise ValueError(f"`{name}` is a scalar, but must have the shape [batch, length].")
+    elif (checked := as_ids(bags, table.shape[0], name, _HEIGHT)).ndim < 2:
+        raise ValueError(
+            f"`{name}` has shape {checked.shape}, but must be [batch, length]. For one id an "
+            "example use embedding_lookup; for one bag, pass ids[None]."
+        )
     if weights is None:
         return checked, None
-    values = aligned_values(weights, weights_name, bags, name)
+    if isinstance(bags, SparseTensor):
+        values = aligned_values(weights, weights_name, bags, name)
+    else:
+        values = weights_like(checked.shape, weights, weights_name)
     if not jnp.issubdtype(table.dtype, jnp.inexact) and jnp.issubdtype(values.dtype, jnp.inexact):
         raise TypeError(
             f"`{weights_name}` has dtype {values.dtype}, but the table has {table.dtype}. "
             "Convert the table to floats."
         )
     return checked, values
+
+
+def weights_like(shape: Shape, weights: ArrayLike | SparseTensor, name: str) -> Array:
+    """The weights of an array of ids."""
+    if (array := as_dense(weights, name)).shape != shape:
+        raise ValueError(f"`{name}` has shape {array.shape}, but the ids have {shape}.")
+    return array
 
 
 @jax.jit
@@ -168,15 +192,24 @@ def _lookup(table: Table, ids: Array, max_norm: Scalar) -> Array:
 @functools.partial(jax.jit, static_argnums=(5, 6))
 def _lookup_bags(
     table: Table,
-    tensor: SparseTensor,
+    given: SparseTensor | Array,
     weights: Array | None,
     max_norm: Scalar,
     default_id: Array | None,
     combiner: str,
     needs_positive_weights: bool,
 ) -> Array:
-    batch, ids = tensor.shape[:-1], tensor.values
+    batch = given.shape[:-1]
     num_bags = math.prod(batch)
+    is_plain = max_norm is None and default_id is None
+    if is_plain and (as_given := _as_matrix(given, weights, needs_positive_weights)) is not None:
+        pooled = pool_in_one_pass(table, as_given, (num_bags, given.shape[-1]), combiner)
+        if pooled is not None:
+            return pooled.reshape(*batch, *table.shape[1:])
+    tensor = given
+    if not isinstance(tensor, SparseTensor):
+        tensor, weights = SparseTensor.from_padded(tensor), jax.tree.map(_flat, weights)
+    ids = tensor.values
     is_entry = tensor.entry_mask() & (ids >= 0)
     if needs_positive_weights and weights is not None:
         is_entry &= weights > 0
@@ -195,3 +228,22 @@ def _lookup_bags(
         pooled += defaults.astype(pooled.dtype)
     pooled = pooled.reshape(*batch, *table.shape[1:])
     return split_like(pooled, ids) if batch else pooled
+
+
+def _flat(array: Array) -> Array:
+    return split_as(array, axes_of(array)[0]).ravel()
+
+
+def _as_matrix(
+    given: SparseTensor | Array, weights: Array | None, needs_positive_weights: bool
+) -> Bags | None:
+    """The slots as they are, unless their bags have yet to be numbered."""
+    if not isinstance(given, SparseTensor):
+        bags = Bags(_flat(given), None, jax.tree.map(_flat, weights))
+    elif given.ndim == 2:
+        bags = Bags(given.values, given.indices, weights)
+    else:
+        return None
+    if needs_positive_weights and bags.weights is not None:
+        return bags._replace(ids=jnp.where(bags.weights > 0, bags.ids, PADDING))
+    return bags

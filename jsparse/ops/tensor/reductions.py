@@ -273,10 +273,18 @@ def _to_tensor(
     return SparseTensor._unchecked(groups.distinct_keys(), extremes, shape), groups.size
 
 
+def _offsets(tensor: SparseTensor, kept: Axes) -> Array | None:
+    """Those of the rows or columns that are kept, if a prepared matrix has its slots so ordered."""
+    if not tensor.is_prepared or len(kept) != 1:
+        return None
+    compressed = tensor._compressed[kept[0]]
+    return compressed.offsets if compressed.slots is None else None
+
+
 def _flat_result(tensor: SparseTensor, kind: str, kept: Axes) -> tuple[Array, Array]:
     """The dense result as a vector, and which of its elements have any terms."""
     if kind == "sum":
-        return axis_sums(tensor.indices, tensor.values, tensor.shape, kept)
+        return axis_sums(tensor.indices, tensor.values, tensor.shape, kept, _offsets(tensor, kept))
     values, is_first = sum_in_place(tensor)
     rest = project(tensor, kept)
     places = jnp.where(is_first, flatten_coordinates(rest.indices, rest.shape), PADDING)

@@ -1,0 +1,1 @@
+"""A pooled lookup in one pass."""
