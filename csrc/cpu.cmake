@@ -17,6 +17,7 @@ add_library(jsparse_cpu MODULE
   csrc/cholesky/symbolic.cc
   csrc/compress/compress.cc
   csrc/fingerprint/strings.cc
+  csrc/gate/gate.cc
   csrc/group/group.cc
   csrc/merge/merge.cc
   csrc/pool/pool.cc

@@ -8,6 +8,7 @@
 
 #include "shared/batches.h"
 #include "shared/parallel.h"
+#include "shared/prefetch.h"
 
 namespace jsparse {
 
@@ -50,7 +51,7 @@ struct Digit {
   // The processor cannot follow so many streams by itself.
   JSPARSE_INLINE static void Put(uint64_t item, uint64_t* place) {
     *place = item;
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(place) + 64), 1);
+    Prefetch<Use::kWrite>(RowAddress(place, 1, kCacheLine));
   }
 };
 

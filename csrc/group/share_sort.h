@@ -1,55 +1,14 @@
 // Sorts slots by one integer in a single parallel pass.
 //
-// Each thread owns a share of the keys. It picks their slots out of the whole input and sorts them
-// in its own cache, so no thread waits for another. The order does not depend on the shares.
+// Each thread sorts its own share of the keys in its own cache, so no thread waits for another. The
+// order does not depend on the shares.
 #pragma once
 
-#include <limits>
-
 #include "group/radix_sort.h"
+#include "group/shares.h"
 #include "shared/scratch.h"
 
 namespace jsparse {
-
-// Every thread reads all keys, so more shares than this would not be quicker.
-constexpr int64_t kMostShares = 16;
-
-// Ranges of the keys below `bound` that hold about equally many slots. `key_of(slot)` is unsigned.
-class Shares {
- public:
-  template <typename KeyOf>
-  Shares(ffi::ThreadPool& pool, int64_t slots, int64_t bound, const KeyOf& key_of) {
-    constexpr int64_t kFewestSlots = 1 << 12;
-    constexpr uint32_t kSamples = 256;
-    // Negative ids are the upper half of the unsigned keys.
-    using Key = decltype(key_of(0));
-    bound = Min<uint64_t>(bound, std::numeric_limits<Key>::max() / 2 + 1);
-    std::vector<int64_t> sample;
-    for (uint32_t i = 0; i < kSamples && slots >= 2 * kFewestSlots; ++i) {
-      const Key key = key_of(uint64_t{Scramble(i)} * slots >> 32);
-      if (InRange(key, bound)) sample.push_back(key);
-    }
-    std::sort(sample.begin(), sample.end());
-    const int64_t count = NumWorkers(pool, Min(kMostShares, slots / kFewestSlots));
-    for (int64_t share = 1; share < count && !sample.empty(); ++share) {
-      limits_.push_back(sample[sample.size() * share / count]);
-    }
-    limits_.push_back(bound);
-    for (size_t i = kSamples / kMostShares; i < sample.size(); ++i) {
-      has_hot_key_ |= sample[i] == sample[i - kSamples / kMostShares];
-    }
-  }
-
-  int64_t count() const { return limits_.size() - 1; }
-  Range operator[](int64_t share) const { return {limits_[share], limits_[share + 1]}; }
-
-  // Whether one key may fill a share. The answer does not depend on the number of threads.
-  bool has_hot_key() const { return has_hot_key_; }
-
- private:
-  std::vector<int64_t> limits_{0};
-  bool has_hot_key_ = false;
-};
 
 // The slots of one share in order, each as its key and its tag.
 struct SortedShare {
@@ -118,7 +77,8 @@ int64_t SortInShares(ffi::ThreadPool& pool, Scratch& scratch, const Shares& shar
     uint64_t* const items = room + 2 * (positions.begin + kGap * share);
     PickItems(slots, key_of, tag_of, keys, tag_bits, items);
     const int key_bits = BitsNeeded(Max<int64_t>(keys.size() - 1, 0));
-    const uint64_t* const sorted = SortInCache(items, items + size + kGap, size, tag_bits, key_bits);
+    const uint64_t* const sorted =
+        SortInCache(items, items + size + kGap, size, tag_bits, key_bits);
     finish(SortedShare{share, keys, positions, sorted, tag_bits});
     if (share + 1 == shares.count()) total = positions.end;
   });

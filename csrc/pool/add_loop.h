@@ -16,7 +16,7 @@ __attribute__((noinline)) void AddPlaced(const RowSums<T, Index> sums, const Pla
   for (int64_t i = 0; i < size; ++i) {
     const Placed upcoming = placed[Min(i + ahead, size - 1)];
     PrefetchRow(sums.x, sums.sources[upcoming.slot], width * sizeof(T));
-    PrefetchRow(out, upcoming.row, width * sizeof(Real));
+    PrefetchRow<Use::kWrite>(out, upcoming.row, width * sizeof(Real));
     const int64_t source = sums.sources[placed[i].slot];
     if (!InRange(source, sums.x_rows)) continue;
     const Real weight = sums.weights ? sums.weights[placed[i].slot] : 1;

@@ -29,8 +29,8 @@ struct Bags {
 // What a run of slots holds.
 struct Survey {
   int64_t first_bag = -1, last_bag = -1;
-  Range entries{0, 0};               // From the first entry to the last.
-  int64_t first_stray = INT64_MAX;   // The first slot that is padding, though its id is not.
+  Range entries{0, 0};              // From the first entry to the last.
+  int64_t first_stray = INT64_MAX;  // The first slot that is padding, though its id is not.
   bool is_sorted = true;
 };
 

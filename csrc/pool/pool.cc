@@ -22,7 +22,12 @@ class Pooling {
   // `sums` lacks its offsets and partial sums. `totals` is null for a plain sum.
   Pooling(ffi::ThreadPool& pool, Scratch& scratch, const RowSums<T, Index>& sums, Combiner combiner,
           Destination out, Real* totals)
-      : pool_(pool), scratch_(scratch), sums_(sums), combiner_(combiner), out_(out), totals_(totals) {}
+      : pool_(pool),
+        scratch_(scratch),
+        sums_(sums),
+        combiner_(combiner),
+        out_(out),
+        totals_(totals) {}
 
   void FromPadded(int64_t length) {
     int32_t* const offsets = scratch_.Take<int32_t>(count() + 1);
@@ -37,7 +42,7 @@ class Pooling {
       return Gather(offsets, ids, sums_.weights);
     }
     const Shares shares(pool_, bags.slots, count(), bags);
-    const bool is_narrow = sums_.width * int64_t{sizeof(Real)} <= kMostScatteredBytes * K[6];
+    const bool is_narrow = sums_.width * int64_t{sizeof(Real)} <= kMostScatteredBytes;
     if (is_narrow && !shares.has_hot_key() && !out_.is_bfloat16 && !sums_.is_rounded) {
       return Scatter(bags, shares);
     }
@@ -73,33 +78,19 @@ class Pooling {
   template <int kColumns>
   void Scatter(const Bags<kColumns, Index> bags, const Shares& shares) {
     ParallelFor(pool_, shares.count(), [&](int64_t share, int64_t) {
-      constexpr int64_t kBlock = 2048;
-      const Range own{shares[share].begin, share + 1 < shares.count() ? shares[share].end : count()};
+      const Range own{shares[share].begin,
+                      share + 1 < shares.count() ? shares[share].end : count()};
       Real* const out = static_cast<Real*>(out_.data);
       std::fill(out + own.begin * sums_.width, out + own.end * sums_.width, 0);
       if (totals_) std::fill(totals_ + own.begin, totals_ + own.end, 0);
-      Placed placed[kBlock + 1];
-      for (int64_t first = 0; first < bags.slots; first += kBlock) {
-        const int64_t size =
-            Pick(bags, {first, Min(first + kBlock, bags.slots)}, shares[share], placed);
+      ForEachBlockOfShare(bags.slots, bags, shares[share], [&](const Placed* placed, int64_t size) {
         DispatchIsa([&](auto loops) { loops.AddRows(sums_, placed, size, out); });
         for (int64_t i = 0; totals_ && i < size; ++i) {
           totals_[placed[i].row] += Term(sums_.Weight(placed[i].slot));
         }
-      }
+      });
       if (totals_) Divide(own);
     });
-  }
-
-  template <int kColumns>
-  static int64_t Pick(const Bags<kColumns, Index> bags, Range slots, Range own, Placed* placed) {
-    int64_t size = 0;
-    int32_t slot = slots.begin;
-    InBatches(slots, bags, [&](uint64_t bag) {
-      placed[size] = {static_cast<int64_t>(bag), slot++};
-      size += InRange(bag - own.begin, own.size());
-    });
-    return size;
   }
 
   Real Term(Real weight) const { return combiner_ == Combiner::kMean ? weight : weight * weight; }
@@ -154,8 +145,14 @@ ffi::Error Pool(ffi::ThreadPool pool, Buffer coordinates, Buffer ids, Buffer wei
       const auto as_bound = [](uint64_t bound) -> Key {
         return Min<uint64_t>(bound, uint64_t{std::numeric_limits<Index>::max()} + 1);
       };
-      RowSums<T, Index> sums{{nullptr, count, slots, kLongRow}, Data<Index>(ids), nullptr,
-                             Data<Real>(weights), Data<T>(x), Rows(x), Width(x), nullptr};
+      RowSums<T, Index> sums{{nullptr, count, slots, kLongRow},
+                             Data<Index>(ids),
+                             nullptr,
+                             Data<Real>(weights),
+                             Data<T>(x),
+                             Rows(x),
+                             Width(x),
+                             nullptr};
       sums.is_rounded = is_rounded;
       return WithScratch([&](Scratch& scratch) {
         Pooling<T, Index> pooling(pool, scratch, sums, static_cast<Combiner>(combiner),

@@ -9,14 +9,14 @@ namespace {
 // Row r of `sums` goes to `of_x`. Each of its entries gets the product of its row of the cotangent
 // with row r of `x`, in `dots`.
 template <typename Real>
-void SumAndDot(ffi::ThreadPool& pool, Scratch& scratch, const RowSums<Real, int32_t>& given,
+void SumAndDot(ffi::ThreadPool& pool, Scratch& scratch, const RowSums<Real, int32_t>& whole,
                const Real* x, Destination of_x, Real* dots) {
-  const std::vector<Piece> pieces = FindPieces(given.row_offsets);
-  const RowSums<Real, int32_t> whole = WithWeightsInOrder(pool, scratch, given);
-  of_x.is_streamed = K[5] && whole.row_offsets.rows * whole.width * sizeof(Real) >= kFewestStreamedBytes;
+  const std::vector<Piece> pieces = FindPieces(whole.row_offsets);
+  of_x.is_streamed = whole.row_offsets.rows * whole.width * sizeof(Real) >= kFewestStreamedBytes;
   ForEachPanel(pool, scratch, whole, [&](const RowSums<Real, int32_t>& sums, Range columns) {
     const auto dots_from = [&](int64_t row) {
-      return Dots<Real>{x + row * whole.width + columns.begin, whole.width, dots, columns.begin > 0};
+      return Dots<Real>{x + row * whole.width + columns.begin, whole.width, dots,
+                        columns.begin > 0};
     };
     DispatchIsa([&](auto loops) {
       ForEachPiece(pool, sums, pieces, [&](const Piece& piece, const auto& one_row, auto out) {
@@ -38,8 +38,7 @@ void MoveToSlots(ffi::ThreadPool& pool, const Real* dots, const int32_t* slots, 
   constexpr int64_t kAhead = 32;
   ChunkPerWorker(pool, entries).ForEach(pool, [=](int64_t, Range range) {
     for (int64_t k = range.begin; k < range.end; ++k) {
-      const uintptr_t upcoming = RowAddress(out, slots[Min(k + kAhead, entries - 1)], sizeof(Real));
-      __builtin_prefetch(reinterpret_cast<void*>(upcoming), 1);
+      PrefetchRow<Use::kWrite>(out, slots[Min(k + kAhead, entries - 1)], sizeof(Real));
       if (InRange(slots[k], capacity)) out[slots[k]] = dots[k];
     }
   });

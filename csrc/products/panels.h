@@ -9,15 +9,30 @@
 
 namespace jsparse {
 
+// Whether a few rows of `x` take many of the reads, so that the cache serves those by itself.
+template <typename T, typename Index>
+bool HasHotSources(const RowSums<T, Index>& sums) {
+  constexpr uint32_t kSamples = 1024;
+  std::vector<Index> sample(kSamples);
+  for (uint32_t i = 0; i < kSamples; ++i) {
+    sample[i] = sums.sources[uint64_t{Scramble(i)} * sums.row_offsets.entries >> 32];
+  }
+  std::sort(sample.begin(), sample.end());
+  return sample.end() - std::unique(sample.begin(), sample.end()) > kSamples / 8;
+}
+
 // The columns of a panel, or all of them if copying does not pay.
-inline int64_t PanelWidth(int64_t entries, int64_t x_rows, int64_t width, int64_t element_bytes) {
+template <typename T, typename Index>
+int64_t PanelWidth(const RowSums<T, Index>& sums) {
   // A core of a recent server can count on 32 MB, which the entries and the result also go through.
-  const int64_t kMostBytes = int64_t{K[3]} << 20;
-  constexpr int64_t kFewestReads = 8;
-  const int64_t lines = kMostBytes / (x_rows * kCacheLine);
-  const bool fits = x_rows * width * element_bytes <= kMostBytes * K[4] / 10;
-  if (fits || lines == 0 || entries < kFewestReads * x_rows) return width;
-  return Min(width, lines * kCacheLine / element_bytes);
+  constexpr int64_t kPanelBytes = 14 << 20, kCachedBytes = 21 << 20, kFewestReads = 8;
+  const int64_t bytes = sums.x_rows * sums.width * sizeof(T);
+  if (bytes <= kCachedBytes || sums.row_offsets.entries < kFewestReads * sums.x_rows) {
+    return sums.width;
+  }
+  const int64_t lines = kPanelBytes / (sums.x_rows * kCacheLine);
+  if (lines == 0 || (bytes <= 3 * kCachedBytes && HasHotSources(sums))) return sums.width;
+  return Min<int64_t>(sums.width, lines * kCacheLine / sizeof(T));
 }
 
 template <typename T>
@@ -37,29 +52,11 @@ void CopyColumns(ffi::ThreadPool& pool, const T* x, int64_t rows, int64_t width,
   });
 }
 
-// The same sums, with the weights in the order of the entries. Fetching them in the inner loop,
-// among the rows of `x`, takes several times as long.
-template <typename T, typename Index>
-RowSums<T, Index> WithWeightsInOrder(ffi::ThreadPool& pool, Scratch& scratch,
-                                     RowSums<T, Index> sums) {
-  if (sums.weights && sums.slots) {
-    const int64_t entries = sums.row_offsets.entries;
-    Accumulator<T>* const weights = scratch.Take<Accumulator<T>>(entries);
-    Chunks{entries, NumTasks(entries, 1)}.ForEach(pool, [=](int64_t, Range range) {
-      const RowSums<T, Index> own = sums;
-      for (int64_t k = range.begin; k < range.end; ++k) weights[k] = own.Weight(k);
-    });
-    sums.weights = weights;
-  }
-  sums.slots = nullptr;
-  return sums;
-}
-
 // Calls `run(sums, columns)` for each panel, with sums whose `x` is just those columns.
 template <typename T, typename Index, typename Run>
 void ForEachPanel(ffi::ThreadPool& pool, Scratch& scratch, const RowSums<T, Index>& sums,
                   const Run& run) {
-  const int64_t width = PanelWidth(sums.row_offsets.entries, sums.x_rows, sums.width, sizeof(T));
+  const int64_t width = PanelWidth(sums);
   if (width == sums.width) return run(sums, Range{0, width});
   T* const panel = scratch.Take<T>(sums.x_rows * width);
   for (int64_t first = 0; first < sums.width; first += width) {
@@ -73,11 +70,10 @@ void ForEachPanel(ffi::ThreadPool& pool, Scratch& scratch, const RowSums<T, Inde
 
 // Writes every row's sum to `out`, and calls `finish(rows)` on the thread that completes some rows.
 template <typename T, typename Index, typename Finish>
-void SumAllRows(ffi::ThreadPool& pool, Scratch& scratch, const RowSums<T, Index>& given,
+void SumAllRows(ffi::ThreadPool& pool, Scratch& scratch, const RowSums<T, Index>& whole,
                 Destination out, const Finish& finish) {
-  const std::vector<Piece> pieces = FindPieces(given.row_offsets);
-  const RowSums<T, Index> whole = WithWeightsInOrder(pool, scratch, given);
-  out.is_streamed = K[5] && whole.row_offsets.rows * whole.width * sizeof(T) >= kFewestStreamedBytes;
+  const std::vector<Piece> pieces = FindPieces(whole.row_offsets);
+  out.is_streamed = whole.row_offsets.rows * whole.width * sizeof(T) >= kFewestStreamedBytes;
   ForEachPanel(pool, scratch, whole, [&](const RowSums<T, Index>& sums, Range columns) {
     DispatchIsa([&](auto loops) {
       SumPieces(pool, loops, sums, pieces);

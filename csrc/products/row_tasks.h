@@ -64,7 +64,8 @@ void ForEachPiece(ffi::ThreadPool& pool, const RowSums<T, Index>& sums,
                                  static_cast<int32_t>(pieces[i].entries.end)};
       RowSums<T, Index> one_row = sums;
       one_row.row_offsets.offsets = offsets;
-      run(pieces[i], one_row, Destination{sums.partials + pieces[i].number * sums.width, sums.width});
+      run(pieces[i], one_row,
+          Destination{sums.partials + pieces[i].number * sums.width, sums.width});
     }
   });
 }

@@ -7,15 +7,10 @@
 namespace jsparse {
 namespace {
 
-// Sums of more vectors than this would spill out of the registers.
-constexpr int kMaxVectors = kVectorBytes == 64 ? 16 : 8;
-
-// The nearest bfloat16 of each lane, as `Narrow` gives it.
+// The nearest bfloat16 of each lane, as a float.
 template <int kLanes>
 JSPARSE_INLINE Vector<float, kLanes> Rounded(Vector<float, kLanes> x) {
-  const auto bits = BitCast<Vector<uint32_t, kLanes>>(x);
-  const Vector<uint32_t, kLanes> nearest = (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u;
-  return x == x ? BitCast<Vector<float, kLanes>>(nearest) : x;
+  return BitCast<Vector<float, kLanes>>(NearestBFloat16<kLanes>(x) & 0xffff0000u);
 }
 
 // The sum of one row over kVectors vectors of columns.
@@ -78,7 +73,7 @@ class GatheredColumns {
       : x_(sums.x + columns.begin),
         row_bytes_((kBytes > sizeof(T) ? sums.width : 1) * sizeof(T)),
         last_byte_(columns.size() * sizeof(T) - 1),
-        may_straddle_(row_bytes_ % kCacheLine && kCacheLine % row_bytes_) {}
+        may_straddle_(MayStraddle(row_bytes_)) {}
 
   JSPARSE_INLINE const T* operator[](int64_t row) const {
     return reinterpret_cast<const T*>(RowAddress(x_, row, row_bytes_));
@@ -151,29 +146,6 @@ __attribute__((noinline)) void SumNumbers(const RowSums<Real, Index> sums, Range
     }
     *out++ = even + odd;
   }
-}
-
-// Calls `run` with `count`, from 1 to kMost, as a compile-time constant.
-template <int kMost, typename Run>
-JSPARSE_INLINE void DispatchCount(int64_t count, Run&& run) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return DispatchCount<kMost - 1>(count, run);
-  }
-  run(std::integral_constant<int, kMost>{});
-}
-
-// Calls `run(lanes, vectors, columns)` for each run of up to kMostVectors vectors of a row.
-template <typename T, int kMostVectors, typename Run>
-JSPARSE_INLINE void ForEachTileOfColumns(int64_t width, Run&& run) {
-  DispatchLanes<kMaxLanes<T>>(width, [&](auto lanes) {
-    constexpr int kLanes = decltype(lanes)::value;
-    constexpr int kMost = kLanes == kMaxLanes<T> ? kMostVectors : kLanes > 1 ? 2 : 1;
-    for (int64_t first = 0; first < width; first += kMost * kLanes) {
-      const Range columns{Min(first, width - kLanes), Min(first + kMost * kLanes, width)};
-      DispatchCount<kMost>(CeilDiv(columns.size(), kLanes),
-                           [&](auto vectors) { run(lanes, vectors, columns); });
-    }
-  });
 }
 
 template <typename T, typename Index>

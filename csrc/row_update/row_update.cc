@@ -10,9 +10,10 @@
 namespace jsparse {
 namespace {
 
-// A rule's live registers at this size fit in the first-level cache.
-constexpr int64_t kTileElements = 512;
-constexpr int64_t kMostTileRows = 64;
+// A tile's rows are fetched together. A smaller one keeps the registers in the first-level cache,
+// but loses more than that gains by waiting for memory more often.
+constexpr int64_t kTileElements = 2048;
+constexpr int64_t kMostTileRows = 128;
 // Updating a row takes about as long as adding this many gradients to it.
 constexpr int64_t kCostPerRow = 8;
 
@@ -20,48 +21,47 @@ constexpr int64_t kCostPerRow = 8;
 template <typename Real>
 class Registers {
  public:
-  Registers(const RowRule<Real>& rule, int64_t elements)
+  Registers(Scratch& scratch, const RowRule<Real>& rule, int64_t elements)
       // An odd number of cache lines keeps the registers in different cache sets.
-      : size_((CeilDiv(elements, kLine) | 1) * kLine), memory_(rule.num_registers * size_ + kLine) {
+      : size_((CeilDiv(elements, kLine) | 1) * kLine),
+        memory_(scratch.Take<Real>(rule.num_registers * size_)) {
+    std::fill_n(memory_, rule.num_registers * size_, 0);
     for (int i = 0; i < rule.num_scalars; ++i) {
       std::fill_n(data() + (rule.FirstScalarRegister() + i) * size_, size_, rule.scalars[i]);
     }
   }
 
   int64_t size() const { return size_; }
-  Real* data() {
-    return memory_.data() +
-           -reinterpret_cast<uintptr_t>(memory_.data()) % kCacheLine / sizeof(Real);
-  }
+  Real* data() { return memory_; }
 
  private:
   static constexpr int64_t kLine = kCacheLine / sizeof(Real);
   int64_t size_;
-  std::vector<Real> memory_;
+  Real* memory_;
 };
 
 // Row r of `sums` is the gradient of the table's row `ids[r]`.
 template <typename Loops, typename T, typename Index>
-void Update(ffi::ThreadPool& pool, Loops loops, const RowSums<T, Index>& sums, const int64_t* ids,
-            const RowRule<Accumulator<T>>& rule) {
+void Update(ffi::ThreadPool& pool, Scratch& scratch, Loops loops, const RowSums<T, Index>& sums,
+            const int64_t* ids, const RowRule<Accumulator<T>>& rule) {
   using Real = Accumulator<T>;
   SumPieces(pool, loops, sums, FindPieces(sums.row_offsets));
   const RowTasks tasks(sums.row_offsets, sums.width, kCostPerRow);
   const int64_t tile_rows =
-      std::clamp<int64_t>(K[1] / sums.width, 1, Min(kMostTileRows, sums.row_offsets.rows));
+      std::clamp<int64_t>(kTileElements / sums.width, 1, Min(kMostTileRows, sums.row_offsets.rows));
   std::vector<Registers<Real>> registers;
   for (int64_t worker = 0; worker < NumWorkers(pool, tasks.count()); ++worker) {
-    registers.emplace_back(rule, tile_rows * sums.width);
+    registers.emplace_back(scratch, rule, tile_rows * sums.width);
   }
   ParallelFor(pool, tasks.count(), [&](int64_t task, int64_t worker) {
     const Range groups = tasks[task];
     Registers<Real>& own = registers[worker];
     for (int64_t first = groups.begin; first < groups.end; first += tile_rows) {
       const int64_t end = Min(first + tile_rows, groups.end);
-      const int64_t upcoming = Min(tile_rows, groups.end - end);
-      const Tile<Real> tile{ids + first, end - first, upcoming, first, own.data(), own.size()};
-      if (!(K[2]&1)) loops.SumRows(sums, {first, end}, {tile.registers, sums.width});
-      if (!(K[2]&2)) loops.UpdateRows(rule, tile);
+      const int64_t lead = Min(tile_rows, sums.row_offsets.rows - end);
+      const Tile<Real> tile{ids + first, end - first, lead, first, own.data(), own.size()};
+      loops.SumRows(sums, {first, end}, {tile.registers, sums.width});
+      loops.UpdateRows(rule, tile);
     }
   });
 }
@@ -72,17 +72,16 @@ void SortAndUpdate(ffi::ThreadPool& pool, Scratch& scratch,
                    const RuleOperands& rule) {
   using Real = Accumulator<T>;
   const TouchedRows touched(pool, scratch, terms, height);
-  for (const Buffer report : rule.Reports()) {
-    AskForHugePages({report});
-    ClearPadding(pool, report, touched.count);
-  }
+  for (const Buffer report : rule.Reports()) ClearPadding(pool, report, touched.count);
   if (touched.count == 0) return;
   const RowOffsets row_offsets{touched.offsets, touched.count, touched.entries, kLongRow};
   const int64_t width = Width(values);
   Real* const partials = scratch.Take<Real>(row_offsets.NumPieces() * width);
   const RowSums<T, Index> sums{row_offsets,     touched.sources, nullptr, touched.weights,
                                Data<T>(values), Rows(values),    width,   partials};
-  DispatchIsa([&](auto loops) { Update(pool, loops, sums, touched.ids, rule.Typed<Real>(width)); });
+  DispatchIsa([&](auto loops) {
+    Update(pool, scratch, loops, sums, touched.ids, rule.Typed<Real>(width));
+  });
 }
 
 ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer ids, Buffer sources, Buffer weights,
@@ -104,6 +103,9 @@ ffi::Error RowUpdate(ffi::ThreadPool pool, Buffer ids, Buffer sources, Buffer we
                           stochastic_rounding};
   if (!rule.IsWithinLimits()) return ffi::Error::InvalidArgument("jsparse: the rule is too long");
   if (!FitInOneItem(height, Max(Rows(ids), Rows(values)))) return TooManyToSort();
+  // The system moves the arrays to huge pages over some minutes, which makes their rows quicker to
+  // find.
+  for (size_t i = 0; i < outputs.size(); ++i) AskForHugePages({**outputs.get<Buffer>(i)});
   return DispatchFloat(values, [&](auto value) {
     return DispatchIndex(ids, [&](auto index) {
       using T = decltype(value);

@@ -33,6 +33,9 @@ enum class Op : uint8_t {
   kSelect,
   kRowSum,  // Not element-wise: every element gets the sum over its row.
   kExpm1,
+  // Sequences that most rules have.
+  kMultiplyAdd,
+  kDivideByRoot,
 };
 
 struct Instruction {
@@ -62,6 +65,8 @@ JSPARSE_INLINE T Evaluate(T a, T b, T c) {
   if constexpr (kOp == Op::kExpm1) return std::expm1(a);
   if constexpr (kOp == Op::kLog) return std::log(a);
   if constexpr (kOp == Op::kSelect) return a != 0 ? c : b;
+  if constexpr (kOp == Op::kMultiplyAdd) return a * b + c;
+  if constexpr (kOp == Op::kDivideByRoot) return a / (std::sqrt(b) + c);
 }
 
 // Calls `run` with an element-wise op as a compile-time constant.
@@ -90,6 +95,8 @@ JSPARSE_INLINE void DispatchOp(Op op, Run&& run) {
     JSPARSE_CASE(kExpm1);
     JSPARSE_CASE(kLog);
     JSPARSE_CASE(kSelect);
+    JSPARSE_CASE(kMultiplyAdd);
+    JSPARSE_CASE(kDivideByRoot);
     case Op::kRowSum:
       return;
   }

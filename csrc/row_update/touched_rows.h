@@ -23,9 +23,6 @@ class TouchedRows {
     using Key = std::make_unsigned_t<Index>;
     const auto id_of = [ids = terms.ids](int64_t slot) { return static_cast<Key>(ids[slot]); };
     const Shares shares(pool, terms.slots, height, id_of);
-    const int64_t room = terms.slots + shares.count();
-    ids = scratch.Take<int64_t>(room);
-    offsets = scratch.Take<int32_t>(room);
     sources = scratch.Take<Index>(terms.slots);
     weights = terms.weights ? scratch.Take<Real>(terms.slots) : nullptr;
 
@@ -35,21 +32,24 @@ class TouchedRows {
     const auto tag_of = [carried, largest_tag](int64_t slot) {
       return carried ? Min<uint64_t>(carried[slot], largest_tag) : slot;
     };
-    std::vector<Range> runs(shares.count());
+    std::vector<SortedShare> sorted(shares.count());
+    std::vector<int64_t> runs_before(shares.count() + 1);
     entries = SortInShares(pool, scratch, shares, terms.slots, id_of, tag_of, largest_tag,
                            [&](const SortedShare& share) {
                              PlaceTerms(share, terms);
-                             runs[share.number] = FindRuns(share);
+                             sorted[share.number] = share;
+                             runs_before[share.number + 1] = CountRuns(share);
                            });
-    for (const Range own : runs) {
-      std::memmove(ids + count, ids + own.begin, own.size() * sizeof(*ids));
-      std::memmove(offsets + count, offsets + own.begin, own.size() * sizeof(*offsets));
-      count += own.size();
-    }
+    std::partial_sum(runs_before.begin(), runs_before.end(), runs_before.begin());
+    count = runs_before.back();
+    ids = scratch.Take<int64_t>(Min(terms.slots, height));
+    offsets = scratch.Take<int32_t>(Min(terms.slots, height) + 1);
+    ParallelFor(pool, shares.count(),
+                [&](int64_t share, int64_t) { PlaceRuns(sorted[share], runs_before[share]); });
     offsets[count] = entries;
   }
 
-  int64_t count = 0, entries;
+  int64_t count, entries;
   int64_t* ids;
   int32_t* offsets;
   Index* sources;
@@ -65,20 +65,24 @@ class TouchedRows {
     for (int64_t i = 0; i < size && terms.sources; ++i) to[i] = terms.sources[to[i]];
   }
 
-  // Writes the share's ids and offsets beyond any that the earlier shares can have.
-  Range FindRuns(const SortedShare share) const {
-    const int64_t first = share.positions.begin + share.number;
-    int64_t run = first, previous = -1;
-    // Without a branch: the next run is overwritten until it begins.
+  static int64_t CountRuns(const SortedShare share) {
+    int64_t runs = share.positions.size() > 0;
+    for (int64_t i = 1; i < share.positions.size(); ++i) runs += share.Key(i) != share.Key(i - 1);
+    return runs;
+  }
+
+  // Without a branch: the next run is overwritten until it begins. So it stops at the last run.
+  void PlaceRuns(const SortedShare share, int64_t run) const {
+    int64_t end = share.positions.size(), previous = -1;
+    while (end > 1 && share.Key(end - 1) == share.Key(end - 2)) --end;
     int32_t position = share.positions.begin;
     InBatches(
-        {0, share.positions.size()}, [&](int64_t i) { return share.Key(i); },
+        {0, end}, [&](int64_t i) { return share.Key(i); },
         [&, ids = ids, offsets = offsets](int64_t id) {
           ids[run] = id;
           offsets[run] = position++;
           run += std::exchange(previous, id) != id;
         });
-    return {first, run};
   }
 };
 

@@ -29,8 +29,7 @@ JSPARSE_INLINE void InBatches(Range range, const Read& read, const Begin& begin,
 
 template <typename Read, typename Write>
 JSPARSE_INLINE void InBatches(Range range, const Read& read, const Write& write) {
-  InBatches(
-      range, read, [](auto item) { return item; }, write);
+  InBatches(range, read, [](auto item) { return item; }, write);
 }
 
 }  // namespace jsparse

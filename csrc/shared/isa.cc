@@ -30,7 +30,6 @@ Isa AllowedIsa() {
 
 }  // namespace
 
-extern "C" { int K[16] = {2, 1024, 0, 14, 15, 1, 1}; }
 Isa ChosenIsa() {
   static const Isa isa = Min(SupportedIsa(), AllowedIsa());
   return isa;

@@ -54,20 +54,20 @@ void Loops<kIsa>::UpdateRows(const RowRule<Real>& rule, const Tile<Real>& tile) 
 
 using These = Loops<Isa::JSPARSE_ISA>;
 
-#define JSPARSE_INSTANTIATE_SUMS(T, Index)                                               \
-  template void These::SumRows(const RowSums<T, Index>&, Range, Destination);            \
+#define JSPARSE_INSTANTIATE_SUMS(T, Index)                                                         \
+  template void These::SumRows(const RowSums<T, Index>&, Range, Destination);                      \
   template void These::AddRows(const RowSums<T, Index>&, const Placed*, int64_t, Accumulator<T>*); \
   template void These::DotRows(const RowDots<T, T, Index>&, Range)
 
-#define JSPARSE_INSTANTIATE_INDEX(Index)      \
-  JSPARSE_INSTANTIATE_SUMS(float, Index);     \
-  JSPARSE_INSTANTIATE_SUMS(double, Index);    \
-  JSPARSE_INSTANTIATE_SUMS(BFloat16, Index);  \
+#define JSPARSE_INSTANTIATE_INDEX(Index)     \
+  JSPARSE_INSTANTIATE_SUMS(float, Index);    \
+  JSPARSE_INSTANTIATE_SUMS(double, Index);   \
+  JSPARSE_INSTANTIATE_SUMS(BFloat16, Index); \
   template void These::DotRows(const RowDots<float, BFloat16, Index>&, Range)
 
-#define JSPARSE_INSTANTIATE_REAL(Real)                                                   \
-  template void These::SumAndDotRows(const RowSums<Real, int32_t>&, Range, Destination,  \
-                                     const Dots<Real>&);                                 \
+#define JSPARSE_INSTANTIATE_REAL(Real)                                                  \
+  template void These::SumAndDotRows(const RowSums<Real, int32_t>&, Range, Destination, \
+                                     const Dots<Real>&);                                \
   template void These::UpdateRows(const RowRule<Real>&, const Tile<Real>&)
 
 JSPARSE_INSTANTIATE_INDEX(int32_t);

@@ -1,12 +1,14 @@
 // The inner loops. `loops.cc` is compiled once for each instruction set.
 #pragma once
 
+#include <algorithm>
+
 #include "products/row_sums.h"
 #include "row_update/rule.h"
+#include "shared/prefetch.h"
 
 namespace jsparse {
 
-JSPARSE_EXPORT int K[16];
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
 // Where sums go: rows of the accumulator's type or of bfloat16, `stride` elements apart.
@@ -37,8 +39,7 @@ struct Dots {
 
 // A slot, and the row of the result that it is added to.
 struct Placed {
-  int64_t row;
-  int32_t slot;
+  int64_t row, slot;
 };
 
 // A few distinct rows of a table, with the rule's registers for them.
@@ -46,13 +47,13 @@ template <typename Real>
 struct Tile {
   const int64_t* ids;
   int64_t rows;
-  int64_t upcoming;     // How many further ids follow them, whose rows are to be prefetched.
+  int64_t lead;         // The row of `ids[lead + i]` is prefetched when that of `ids[i]` is read.
   int64_t first_group;  // The number of distinct ids before these.
   Real* registers;
   int64_t register_size;
 
-  JSPARSE_INLINE int64_t RowOf(const UpdatedArray& array, int64_t i) const {
-    return array.access == Access::kReport ? first_group + i : ids[i];
+  JSPARSE_INLINE int64_t RowOf(bool is_report, int64_t i) const {
+    return is_report ? first_group + i : ids[i];
   }
 };
 
@@ -98,33 +99,13 @@ void DispatchIsa(Run&& run) {
   run(Loops<Isa::kBaseline>{});
 }
 
-constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMostRowsAhead = 96;
 
 // How many rows of `bytes` each are asked for ahead of their use. The processors that have 64-byte
 // vectors also keep more loads in flight; the older ones are slowed by so long a lead.
-JSPARSE_INLINE int64_t RowsAhead(int64_t bytes, int vector_bytes) {
+constexpr int64_t RowsAhead(int64_t bytes, int vector_bytes) {
   const int64_t lines = vector_bytes == 64 ? 256 : 96;
-  return Min(kMostRowsAhead, CeilDiv(lines * kCacheLine, bytes));
-}
-
-// Takes an integer, since the address may come from an index that is out of range.
-JSPARSE_INLINE void Prefetch(uintptr_t address, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
-  }
-  asm volatile("");  // GCC drops the calls of a function that only prefetches.
-}
-
-JSPARSE_INLINE uintptr_t RowAddress(const void* data, int64_t row, int64_t bytes) {
-  return reinterpret_cast<uintptr_t>(data) + static_cast<uintptr_t>(row) * bytes;
-}
-
-// Prefetches row `row` of an array whose rows take `bytes` each.
-JSPARSE_INLINE void PrefetchRow(const void* data, int64_t row, int64_t bytes) {
-  const uintptr_t address = RowAddress(data, row, bytes);
-  Prefetch(address, bytes);
-  if (bytes % kCacheLine && kCacheLine % bytes) Prefetch(address + bytes - 1, 1);
+  return std::min(vector_bytes == 64 ? kMostRowsAhead : 32, (lines * kCacheLine - 1) / bytes + 1);
 }
 
 }  // namespace jsparse

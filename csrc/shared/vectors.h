@@ -2,7 +2,7 @@
 // set.
 #pragma once
 
-#include "shared/numbers.h"
+#include "products/row_sums.h"
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -52,13 +52,23 @@ JSPARSE_INLINE Vector<Accumulator<T>, kLanes> Load(const T* from) {
   }
 }
 
+// The upper half of each lane is the bfloat16 that `Narrow` gives.
+template <int kLanes>
+JSPARSE_INLINE Vector<uint32_t, kLanes> NearestBFloat16(Vector<float, kLanes> x) {
+  const auto bits = BitCast<Vector<uint32_t, kLanes>>(x);
+  const auto quiet_nan = Vector<uint32_t, kLanes>{} + 0x7fc00000u;
+  return x == x ? bits + 0x7fffu + ((bits >> 16) & 1u) : quiet_nan;
+}
+
 // Narrows and stores.
 template <int kLanes, typename T>
 JSPARSE_INLINE void Store(Vector<Accumulator<T>, kLanes> vector, T* to) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    float lanes[kLanes];
-    memcpy(lanes, &vector, sizeof(vector));
-    for (int lane = 0; lane < kLanes; ++lane) to[lane] = Narrow<BFloat16>(lanes[lane]);
+  if constexpr (kLanes == 1) {
+    *to = Narrow<T>(vector);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto bits =
+        __builtin_convertvector(NearestBFloat16<kLanes>(vector) >> 16, Vector<uint16_t, kLanes>);
+    memcpy(to, &bits, sizeof(bits));
   } else {
     memcpy(to, &vector, sizeof(vector));
   }
@@ -106,6 +116,32 @@ JSPARSE_INLINE void DispatchLanes(int64_t width, Run&& run) {
     if (width < kLanes) return DispatchLanes<kLanes / 2>(width, run);
   }
   run(std::integral_constant<int, kLanes>{});
+}
+
+// More vectors than this would spill out of the registers.
+constexpr int kMaxVectors = kVectorBytes == 64 ? 16 : 8;
+
+// Calls `run` with `count`, from 1 to kMost, as a compile-time constant.
+template <int kMost, typename Run>
+JSPARSE_INLINE void DispatchCount(int64_t count, Run&& run) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return DispatchCount<kMost - 1>(count, run);
+  }
+  run(std::integral_constant<int, kMost>{});
+}
+
+// Calls `run(lanes, vectors, columns)` for each run of up to kMostVectors vectors of a row.
+template <typename T, int kMostVectors, typename Run>
+JSPARSE_INLINE void ForEachTileOfColumns(int64_t width, Run&& run) {
+  DispatchLanes<kMaxLanes<T>>(width, [&](auto lanes) {
+    constexpr int kLanes = decltype(lanes)::value;
+    constexpr int kMost = kLanes == kMaxLanes<T> ? kMostVectors : kLanes > 1 ? 2 : 1;
+    for (int64_t first = 0; first < width; first += kMost * kLanes) {
+      const Range columns{Min(first, width - kLanes), Min(first + kMost * kLanes, width)};
+      DispatchCount<kMost>(CeilDiv(columns.size(), kLanes),
+                           [&](auto vectors) { run(lanes, vectors, columns); });
+    }
+  });
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ that the write does need is made to wait for it. `lax.optimization_barrier` cann
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import PyTree, SameTree
-from jsparse._core.mesh import varying_axes
+from jsparse._core.mesh import vary_alike, varying_axes
 
 
 def never(x: Array) -> Array:
@@ -22,14 +23,23 @@ def never(x: Array) -> Array:
     return (x < 0) & (x > 0)
 
 
-def after(reads: PyTree, values: SameTree) -> SameTree:
+def gate_of(reads: list[Array]) -> Array:
+    """False, once all of `reads` have been computed."""
+    totals = [jnp.sum(x, dtype=np.float32) for x in reads]
+    # XLA would copy a chain of additions into every kernel that waits for it, but not a reduction.
+    return never(jnp.stack(vary_alike(totals)).sum() if totals else jnp.float32(0))
+
+
+def after(
+    reads: PyTree, values: SameTree, make_gate: Callable[[list[Array]], Array] = gate_of
+) -> SameTree:
     """The same arrays, which XLA cannot compute before it has computed all of `reads`."""
-    totals = [jnp.sum(x, dtype=np.float32) for x in jax.tree.leaves(reads) if _is_pending(x)]
+    pending = [x for x in jax.tree.leaves(reads) if _is_pending(x)]
 
     @functools.cache
     def gate(axes: frozenset[str]) -> Array:
         # In `shard_map`, a value that all devices share must not come to differ between them.
-        return never(jnp.asarray(sum(x for x in totals if varying_axes(x) <= axes), np.float32))
+        return make_gate([x for x in pending if varying_axes(x) <= axes])
 
     return jax.tree.map(lambda x: jnp.where(gate(varying_axes(x)), jnp.zeros_like(x), x), values)
 

@@ -20,6 +20,7 @@ from jsparse.autodiff.analysis import Analyses, Analysis
 from jsparse.autodiff.deferral import with_deferred_changes
 from jsparse.autodiff.module_state import call_without_losing_state, without_parameters
 from jsparse.autodiff.rewrite import evaluate_with_parts
+from jsparse.kernels.gate.kernel import quick_gate
 
 # Names the backward pass in profiles, and lets `explain` tell it from that of `jax.grad`.
 BACKWARD_SCOPE = "jsparse_backward"
@@ -227,7 +228,7 @@ def _sparse_backward(
     dense = [x for i, x in enumerate(gradients) if i not in terms]
     # An update in place needs the ids, so it then waits for every read of its table.
     reads = (dense, others, [(part.values, part.weights) for part in terms.values()])
-    ids = after(reads, {i: part.ids for i, part in terms.items()})
+    ids = after(reads, {i: part.ids for i, part in terms.items()}, quick_gate)
     return [
         IndexedSlices._from_terms(terms[i]._replace(ids=ids[i]), x.shape) if i in terms else x
         for i, x in enumerate(gradients)

@@ -66,7 +66,11 @@ def look_up(stack: Stack, table: Table, features: Sequence[Feature], combiner: s
     is_weighted = any(x.weights is not None for x in features)
     dtype = accumulator_dtype(table.dtype) if is_weighted else None
     placed = list(zip(whole(list(features)), firsts, strict=False))
-    parts = [_sparse_slots(stack, x, first, columns, dtype) for x, first in placed if x.is_sparse]
+    # The kernel is quickest when the bags are numbered in the order of their slots. Those of
+    # tensors come feature by feature, and those of arrays example by example.
+    is_by_feature = all(x.is_sparse for x in features)
+    strides = (1, batch) if is_by_feature else (columns, 1)
+    parts = [_sparse_slots(stack, x, first, strides, dtype) for x, first in placed if x.is_sparse]
     if dense := [(x, first) for x, first in placed if not x.is_sparse]:
         parts.append(_dense_slots(stack, dense, columns, dtype))
     rows, bags, weights = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
@@ -74,7 +78,10 @@ def look_up(stack: Stack, table: Table, features: Sequence[Feature], combiner: s
         joined = table.read_rows(rows, fusible=False)
     else:
         joined = pool(table, rows, bags, weights, batch * columns, combiner)
-    joined = whole(joined).reshape(batch, columns * width)
+    joined = whole(joined)
+    if is_by_feature:
+        joined = joined.reshape(columns, batch, width).swapaxes(0, 1)
+    joined = joined.reshape(batch, columns * width)
     results = jax.lax.split(joined, [count * width for count in counts], axis=1)
     return [
         split_like(result.reshape(*x.shape, width), x.array)
@@ -92,11 +99,12 @@ def _weights(feature: Feature, ids: Array, dtype: np.dtype | None) -> Array:
 
 
 def _sparse_slots(
-    stack: Stack, feature: Feature, first: int, columns: int, dtype: np.dtype | None
+    stack: Stack, feature: Feature, first: int, strides: tuple[int, int], dtype: np.dtype | None
 ) -> _Slots:
+    """`strides` are the result's rows from one example to the next, and from one column."""
     tensor, shape = cast(SparseTensor, feature.ids), feature.shape
     inner = flatten_coordinates(tensor.indices[:, 1 : len(shape)], shape[1:])
-    bags = tensor.indices[:, 0] * columns + first + inner
+    bags = tensor.indices[:, 0] * strides[0] + (first + inner) * strides[1]
     bags = jnp.where(tensor.entry_mask() & (inner >= 0), bags, PADDING).astype(np.int32)
     weights = None if dtype is None else _weights(feature, tensor.values, dtype)
     return stack.rows_of(tensor.values, feature.table), bags, weights

@@ -15,7 +15,7 @@ from jsparse._core.mesh import explicit_mesh
 from jsparse._core.primitive import TreePrimitive
 from jsparse.kernels.products.kernel import sddmm, spmm, spmm_kernel
 from jsparse.kernels.products.pattern import Pattern
-from jsparse.kernels.products.spmm import plan_long_rows
+from jsparse.kernels.products.spmm import plan_long_rows, weights_in_order
 from jsparse.kernels.shared.backends import call_native
 from jsparse.kernels.shared.callbacks import same_type
 from jsparse.kernels.shared.kernel import Kernel
@@ -84,7 +84,8 @@ def _natively(
     if not all(used) or by_col is None or by_col.sources.dtype != np.int32:
         return _one_by_one(cotangent, weights, x, pattern, used=used)
     long_row, partials = plan_long_rows(platform, pattern.capacity, x)
-    results, operands = [partials, same_type(weights), same_type(x)], (weights, cotangent, x)
+    results = [partials, same_type(weights), same_type(x)]
+    operands = (weights_in_order(weights, by_col), cotangent, x)
     _, of_weights, of_x = call_native(
         platform, "spmm_gradients", results, *by_col, *operands, piece_length=long_row
     )

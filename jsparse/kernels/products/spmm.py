@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jsparse._core.indexing import (
     read_rows,
     take_rows,
 )
-from jsparse.kernels.compress.kernel import compress_natively
+from jsparse.kernels.compress.kernel import CompressedRows, compress_natively
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
 from jsparse.kernels.shared.chunks import Chunk, chunk_length, fold_chunks
@@ -107,8 +108,22 @@ def spmm_natively(
             return pool_natively(out, None, (rows, cols, weights, x), is_rounded=is_rounded)[0]
         compressed = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
     long_row, partials = plan_long_rows(platform, pattern.capacity, x)
-    options = {"piece_length": long_row} | ({"is_rounded": is_rounded} if platform == "cpu" else {})
+    options: dict[str, Any] = {"piece_length": long_row}
+    if platform == "cpu":
+        weights, options["is_rounded"] = weights_in_order(weights, compressed), is_rounded
+        compressed = compressed._replace(slots=None)
     return call_native(platform, "spmm", [partials, out], *compressed, weights, x, **options)[1]
+
+
+def weights_in_order(weights: Array | None, compressed: CompressedRows) -> Array | None:
+    """The weight at each position, which is how the CPU's kernels take them.
+
+    Fetching them among the rows of `x` takes several times as long. And XLA does this just once for
+    all products with one matrix.
+    """
+    if weights is None or compressed.slots is None:
+        return weights
+    return read_rows(weights, compressed.slots)
 
 
 def pool_natively(

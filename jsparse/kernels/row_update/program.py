@@ -4,8 +4,10 @@
 is computed once by XLA and enters the program as a scalar.
 """
 
+import collections
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,7 +28,7 @@ _MOST_FACTORS = 8
 Op = enum.IntEnum(
     "Op",
     "ADD SUBTRACT MULTIPLY DIVIDE MINIMUM MAXIMUM POWER LESS LESS_EQUAL EQUAL NOT_EQUAL NEGATE ABS "
-    "SIGN SQRT EXP LOG SELECT ROW_SUM EXPM1",
+    "SIGN SQRT EXP LOG SELECT ROW_SUM EXPM1 MULTIPLY_ADD DIVIDE_BY_ROOT",
     start=0,
 )
 
@@ -88,6 +90,7 @@ def translate(rule: Jaxpr, constants: Sequence[Array]) -> Program | None:
     try:
         results = evaluate_inlined(rule, constants, inputs, translator.equation)
         outputs = [translator.node(x) for x in results]
+        translator.fuse(outputs)
         return translator.assemble(inputs, outputs)
     except _UntranslatableError:
         return None
@@ -159,6 +162,33 @@ class _Translator:
         if name == "integer_pow":
             return self.emit(Op.POWER, first, params["y"])
         raise _UntranslatableError
+
+    def fuse(self, outputs: list[_Node]) -> None:
+        """Joins common sequences, since each instruction is a pass over its registers."""
+        uses = collections.Counter([*outputs, *(x for n in self.instructions for x in n.operands)])
+        scalars = dict(self.scalars.values())
+        # A value that is one number a row is cheaper to compute by itself.
+        has_row_sums = any(node.op is Op.ROW_SUM for node in self.instructions)
+
+        def is_only(node: _Node, op: Op) -> bool:
+            return node.op is op and uses[node] == 1
+
+        def join(node: _Node, op: Op, operands: list[_Node], *inner: _Node) -> None:
+            node.op, node.operands = op, operands
+            self.instructions = [x for x in self.instructions if x not in inner]
+
+        for node in self.instructions:
+            if node.op is Op.DIVIDE and is_only(total := node.operands[1], Op.ADD):
+                for root, eps in itertools.permutations(total.operands):
+                    if is_only(root, Op.SQRT) and (not has_row_sums or node.operands[0] in scalars):
+                        operands = [node.operands[0], *root.operands, eps]
+                        join(node, Op.DIVIDE_BY_ROOT, operands, total, root)
+                        break
+            elif node.op is Op.ADD:
+                for product, other in itertools.permutations(node.operands):
+                    if is_only(product, Op.MULTIPLY):
+                        join(node, Op.MULTIPLY_ADD, [*product.operands, other], product)
+                        break
 
     def assemble(self, inputs: list[_Node], outputs: list[_Node]) -> Program:
         """Gives each value a register, reusing the dead ones so that few stay in the cache."""

@@ -1,0 +1,1 @@
+"""A value that waits for others, at no cost."""
