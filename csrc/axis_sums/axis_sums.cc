@@ -17,7 +17,7 @@ void AddChunk(const Keys<Index>& shared, const int64_t* shared_strides, const T*
   const Keys<Index> keys = Known<kColumns>(shared);
   int64_t strides[kMaxKeyColumns];
   std::copy_n(shared_strides, keys.columns, strides);
-  const auto add = [&](int64_t slot) __attribute__((always_inline)) {
+  const auto add = [&](int64_t slot) JSPARSE_INLINED {
     if (!keys.IsEntry(slot)) return;
     int64_t place = 0;
     for (int column = 0; column < keys.columns; ++column) {

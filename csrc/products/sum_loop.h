@@ -58,7 +58,7 @@ struct ColumnSum {
 
   template <typename Sums>
   JSPARSE_INLINE void AddPieces(const Sums& sums, Range entries, int64_t first_column) {
-    sums.row_offsets.ForEachPiece(entries, [&](int64_t piece) __attribute__((always_inline)) {
+    sums.row_offsets.ForEachPiece(entries, [&](int64_t piece) JSPARSE_INLINED {
       Add(1, sums.partials + piece * sums.width + first_column);
     });
   }
@@ -108,7 +108,7 @@ __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range ro
     const Range entries = sums.row_offsets.Entries(row);
     const Index* const upcoming =
         sums.sources + Min(RowsAhead(kBytes, kVectorBytes), sums.row_offsets.entries - entries.end);
-    const auto add = [&](int64_t k, Real weight) __attribute__((always_inline)) {
+    const auto add = [&](int64_t k, Real weight) JSPARSE_INLINED {
       x.PrefetchRow(upcoming[k]);
       if (__builtin_expect(InRange(sums.sources[k], sums.x_rows), true)) {
         sum.template Add<kIsRounded>(weight, x[sums.sources[k]]);
@@ -129,7 +129,7 @@ __attribute__((noinline)) void SumColumns(const RowSums<T, Index> sums, Range ro
 // A matrix times a vector, whose rows are often so short that any work a row shows.
 template <typename Real, typename Index>
 __attribute__((noinline)) void SumNumbers(const RowSums<Real, Index> sums, Range rows, Real* out) {
-  const auto term = [&](int64_t k) __attribute__((always_inline)) {
+  const auto term = [&](int64_t k) JSPARSE_INLINED {
     const int64_t source = sums.sources[k];
     return __builtin_expect(InRange(source, sums.x_rows), true) ? sums.weights[k] * sums.x[source]
                                                                 : Real{0};

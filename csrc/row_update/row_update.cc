@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "products/row_tasks.h"
+#include "row_update/common_rules.h"
 #include "row_update/touched_rows.h"
 #include "shared/pages.h"
 
@@ -40,6 +41,29 @@ class Registers {
   Real* memory_;
 };
 
+bool IsSame(const RowRule<float>& rule, const CommonRule& common) {
+  bool is_same = rule.num_arrays == common.num_arrays && rule.num_scalars == common.num_scalars &&
+                 rule.num_instructions == common.length;
+  for (int i = 0; is_same && i < rule.num_arrays; ++i) {
+    const UpdatedArray& array = rule.arrays[i];
+    is_same = array.storage == Storage::kAccumulator && array.access == Access::kUpdate &&
+              array.per_row == common.per_row[i] && array.result == common.results[i];
+  }
+  return is_same && memcmp(rule.program, common.program, common.length * sizeof(Instruction)) == 0;
+}
+
+// The rule's number among `kCommonRules`, or -1. Narrow rows fill a vector only in the interpreter.
+template <typename Real>
+int FindCommon(const RowRule<Real>& rule) {
+  constexpr int64_t kFewestColumns = 8;
+  if constexpr (std::is_same_v<Real, float>) {
+    for (size_t i = 0; rule.width >= kFewestColumns && i < std::size(kCommonRules); ++i) {
+      if (IsSame(rule, kCommonRules[i])) return i;
+    }
+  }
+  return -1;
+}
+
 // Row r of `sums` is the gradient of the table's row `ids[r]`.
 template <typename Loops, typename T, typename Index>
 void Update(ffi::ThreadPool& pool, Scratch& scratch, Loops loops, const RowSums<T, Index>& sums,
@@ -53,6 +77,7 @@ void Update(ffi::ThreadPool& pool, Scratch& scratch, Loops loops, const RowSums<
   for (int64_t worker = 0; worker < NumWorkers(pool, tasks.count()); ++worker) {
     registers.emplace_back(scratch, rule, tile_rows * sums.width);
   }
+  const int common = FindCommon(rule);
   ParallelFor(pool, tasks.count(), [&](int64_t task, int64_t worker) {
     const Range groups = tasks[task];
     Registers<Real>& own = registers[worker];
@@ -61,7 +86,11 @@ void Update(ffi::ThreadPool& pool, Scratch& scratch, Loops loops, const RowSums<
       const int64_t lead = Min(tile_rows, sums.row_offsets.rows - end);
       const Tile<Real> tile{ids + first, end - first, lead, first, own.data(), own.size()};
       loops.SumRows(sums, {first, end}, {tile.registers, sums.width});
-      loops.UpdateRows(rule, tile);
+      if (common < 0) {
+        loops.UpdateRows(rule, tile);
+      } else if constexpr (std::is_same_v<Real, float>) {
+        loops.UpdateCommonRows(common, rule, tile);
+      }
     }
   });
 }

@@ -137,6 +137,22 @@ constexpr int kMaxArrays = 8;
 constexpr int kMaxInstructions = 128;
 constexpr int kMaxRegisters = 48;
 
+constexpr int kMostCommonArrays = 3;
+
+// A rule that a CPU has a loop of its own for. It updates all of its arrays, which hold float32.
+struct CommonRule {
+  int num_arrays, num_scalars, length;
+  bool per_row[kMostCommonArrays];
+  uint8_t results[kMostCommonArrays];
+  Instruction program[24];
+
+  // The first instruction from `position` on that sums a row; if none does, the program's end.
+  constexpr int FindRowSum(int position) const {
+    while (position < length && program[position].op != Op::kRowSum) ++position;
+    return position;
+  }
+};
+
 template <typename Real>
 struct RowRule {
   UpdatedArray arrays[kMaxArrays];

@@ -6,6 +6,7 @@
 #include "products/dot_loop.h"
 #include "products/sum_and_dot_loop.h"
 #include "products/sum_loop.h"
+#include "row_update/common_loop.h"
 #include "row_update/rule_loop.h"
 
 namespace jsparse {
@@ -52,6 +53,12 @@ void Loops<kIsa>::UpdateRows(const RowRule<Real>& rule, const Tile<Real>& tile) 
       rule.width, [&](auto lanes) { UpdateTile<decltype(lanes)::value>(rule, tile); });
 }
 
+template <Isa kIsa>
+void Loops<kIsa>::UpdateCommonRows(int number, const RowRule<float>& rule,
+                                   const Tile<float>& tile) {
+  UpdateCommonTile(std::make_integer_sequence<int, std::size(kCommonRules)>{}, number, rule, tile);
+}
+
 using These = Loops<Isa::JSPARSE_ISA>;
 
 #define JSPARSE_INSTANTIATE_SUMS(T, Index)                                                         \
@@ -74,6 +81,7 @@ JSPARSE_INSTANTIATE_INDEX(int32_t);
 JSPARSE_INSTANTIATE_INDEX(int64_t);
 JSPARSE_INSTANTIATE_REAL(float);
 JSPARSE_INSTANTIATE_REAL(double);
+template void These::UpdateCommonRows(int, const RowRule<float>&, const Tile<float>&);
 template void These::SumRuns(const RowOffsets&, const float*, Range, float*);
 template void These::SumRuns(const RowOffsets&, const double*, Range, double*);
 template void These::SumRuns(const RowOffsets&, const BFloat16*, Range, float*);

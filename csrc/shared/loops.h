@@ -84,6 +84,9 @@ struct Loops {
   // Reads the tile's rows, runs the rule on the gradient in register 0, and writes them back.
   template <typename Real>
   static void UpdateRows(const RowRule<Real>& rule, const Tile<Real>& tile);
+
+  // The same, for a rule that is `kCommonRules[number]`.
+  static void UpdateCommonRows(int number, const RowRule<float>& rule, const Tile<float>& tile);
 };
 
 // The widest set that the processor has and JSPARSE_CPU_ISA allows.

@@ -11,6 +11,7 @@
 #define JSPARSE_INLINE inline __attribute__((always_inline))
 #endif
 
+#define JSPARSE_INLINED __attribute__((always_inline))  // For a lambda.
 #define JSPARSE_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace jsparse {
