@@ -4,7 +4,6 @@ BIN := $(VENV)/bin
 KERNEL_SOURCES := CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 # The CUDA kernels take minutes to compile, so they are built only where there is a GPU.
 CUDA ?= $(if $(shell command -v nvidia-smi),ON,OFF)
-BENCHMARKS := training matmul rules routes collection ops zero_skipping input linalg gcn
 
 # pip is told to write no bytecode, so Python must, or each test's subprocess parses JAX again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -39,7 +38,7 @@ docs: $(VENV)/extra.dev
 
 # Real data go in as DATA='--graph FILE --matrices FILE...'.
 bench: $(VENV)/extra.bench
-	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(DATA); done
+	$(BIN)/python -m benchmarks $(DATA)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

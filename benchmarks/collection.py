@@ -19,8 +19,9 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 import jsparse
 from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import zipf_ids
+from benchmarks.results import Row, print_table
 from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE, Trainer, half_squared_error
-from benchmarks.timing import Row, print_table, race, require_equal
+from benchmarks.timing import race, require_equal
 from jsparse.train import FeatureConfig, TableCollection, TableConfig
 
 SIZES = {f"C{i + 1}": round(size) for i, size in enumerate(np.geomspace(10, 2_000_000, 26))}
@@ -133,13 +134,18 @@ def step_row(
 
 
 def rows(only: str) -> Iterator[Row]:
-    as_tensor = jsparse.SparseTensor.from_padded
-    cases: dict[str, dict[str, Any]] = {
-        **{f"{rule}, width {w}": {"width": w, "rule": rule} for rule in RULES for w in (16, 64)},
+    forms: dict[str, dict[str, Any]] = {
+        "width 16": {"width": 16},
+        "width 64": {"width": 64},
         "uniform ids": {"width": 16, "uniform": True},
         "padded bags of 8": {"width": 16, "bag_length": 8},
-        "SparseTensor bags of 8": {"width": 16, "bag_length": 8, "convert": as_tensor},
+        "SparseTensor bags of 8": {
+            "width": 16,
+            "bag_length": 8,
+            "convert": jsparse.SparseTensor.from_padded,
+        },
     }
+    cases = {f"{rule}, {form}": forms[form] | {"rule": rule} for rule in RULES for form in forms}
     return (step_row(work, **options) for work, options in cases.items() if only in work)
 
 

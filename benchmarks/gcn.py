@@ -16,8 +16,10 @@ import torch
 
 from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import read_graph
-from benchmarks.matmul import prepared, torch_csr
-from benchmarks.timing import Row, print_table, race, require_equal
+from benchmarks.matmul import prepared
+from benchmarks.peers import torch_csr
+from benchmarks.results import Row, print_table
+from benchmarks.timing import race, require_equal
 
 FEATURES, CLASSES, LEARNING_RATE = 64, 16, 0.01
 

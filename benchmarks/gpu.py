@@ -23,8 +23,9 @@ from benchmarks.gpu_inputs import Matrix, normal, random_matrix, torch_device
 from benchmarks.gpu_timing import OUR_XLA, OURS, Work, measure, print_kernels
 from benchmarks.inputs import zipf_ids
 from benchmarks.matmul import compiled, with_gradients
+from benchmarks.results import print_table
 from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE, Problem, Trainer, to_torch
-from benchmarks.timing import copy_rate, print_table
+from benchmarks.timing import copy_rate
 
 HEIGHT, WIDTH, BAG_LENGTH, BATCHES = 10_000_000, 64, 32, 8
 SIZE, ENTRIES = 1_000_000, 20_000_000

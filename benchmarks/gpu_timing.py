@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_inputs import torch_device
-from benchmarks.timing import Row, race, traffic
+from benchmarks.results import Row
+from benchmarks.timing import race, traffic
 
 OURS, OUR_XLA = "jsparse", "our XLA kernels"
 # Calls are queued for about this long, as in a training loop, which does not wait for each.

@@ -16,7 +16,8 @@ import tensorflow as tf
 import jsparse
 from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import zipf_ids
-from benchmarks.timing import Row, print_table, race
+from benchmarks.results import Row, print_table
+from benchmarks.timing import race
 from jsparse import io
 
 HEIGHT, BAGS, BAG_LENGTH = 2_000_000, 4096, 32
@@ -179,4 +180,4 @@ def rows(only: str) -> Iterator[Row]:
 if __name__ == "__main__":
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    print_table("Input, on one thread", rows(parse_arguments(__doc__).only))
+    print_table("Input: on one thread", rows(parse_arguments(__doc__).only))

@@ -1,4 +1,4 @@
-"""Sparse products and solves in double precision, against SciPy, CHOLMOD and BCOO."""
+"""Sparse products and solves in double precision, against SciPy, CHOLMOD and BCSR."""
 
 import functools
 import itertools
@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.io
 import scipy.sparse.linalg
-from jax.experimental.sparse import BCOO
+from jax.experimental.sparse import BCSR
 from scipy.sparse import csr_array
 
 import jsparse
 from benchmarks import suitesparse
 from benchmarks.arguments import parse_arguments
-from benchmarks.timing import Row, print_table, race, require_equal
+from benchmarks.results import Row, print_table
+from benchmarks.timing import race, require_equal
 
 GRID_SIDE = 500
 ROUNDS = 5
@@ -76,19 +77,19 @@ def direct_solves(name: str, matrix: csr_array) -> Iterator[Row]:
     if suitesparse.AMD:
         reference = jsparse.analyze_cholesky(a, suitesparse.reference_amd(matrix))
         note += f", fill {analysis.factor_entries / reference.factor_entries:.3f} of AMD's"
-    yield Row(name, race(contenders, ROUNDS), "splu", note)
+    yield Row(name, race(contenders, ROUNDS), "CHOLMOD" if suitesparse.CHOLMOD else None, note)
 
 
 def conjugate_gradients(name: str, matrix: csr_array) -> Iterator[Row]:
     @jax.jit
-    def on_bcoo(a: BCOO, inverse: jax.Array, b: jax.Array) -> jax.Array:
+    def on_bcsr(a: BCSR, inverse: jax.Array, b: jax.Array) -> jax.Array:
         return jax.scipy.sparse.linalg.cg(a.__matmul__, b, tol=CG_TOLERANCE, M=inverse.__mul__)[0]
 
     solve = jax.jit(functools.partial(jsparse.solve, method="cg", tol=CG_TOLERANCE))
     b, inverse = jnp.asarray(right_side(matrix)), jnp.asarray(1 / matrix.diagonal())
     contenders = {
         "jsparse": functools.partial(solve, tensor_of(matrix), b),
-        "BCOO": functools.partial(on_bcoo, BCOO.from_scipy_sparse(matrix), inverse, b),
+        "BCSR": functools.partial(on_bcsr, BCSR.from_scipy_sparse(matrix), inverse, b),
     }
     products = {who: matrix @ np.asarray(run()) for who, run in contenders.items()}
     require_equal({"b": b} | products, 100 * CG_TOLERANCE)
@@ -114,8 +115,7 @@ def gradients(name: str, matrix: csr_array) -> Iterator[Row]:
             return lambda: jitted(next(scales), a, a.values)
 
         seconds = race({"gradient": timed(jax.value_and_grad(loss, 2)), "solve": timed(loss)}, 3)
-        note = f"costs {seconds['gradient'] / seconds['solve']:.2f} solves"
-        yield Row(f"{name}, {method}", seconds, note=note)
+        yield Row(f"{name}, {method}", seconds, is_cost=True)
 
 
 TABLES = {

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,14 +13,16 @@ import torch
 from jax.experimental.sparse import BCOO, BCSR
 
 import jsparse
+from benchmarks import peers
 from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import random_matrix, read_graph, read_matrix
-from benchmarks.timing import Row, print_table, race, require_equal, traffic
+from benchmarks.peers import torch_csr
+from benchmarks.results import Row, print_table
+from benchmarks.timing import race, require_equal
 
 SIZE, ENTRIES = 100_000, 2_000_000
+WIDTHS = (16, 48, 64, 128, 200)
 Matrix = scipy.sparse.csr_array
-
-warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
 
 
 def dense_operand(rows: int, width: int, seed: int = 0) -> np.ndarray:
@@ -36,20 +37,8 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]
     return functools.partial(jax.jit(function), *jax.device_put(arguments))
 
 
-def torch_csr(matrix: Matrix) -> torch.Tensor:
-    arrays = map(torch.tensor, (matrix.indptr, matrix.indices, matrix.data))
-    return torch.sparse_csr_tensor(*arrays, matrix.shape)
-
-
 def embedding_bag(pattern: torch.Tensor, values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.embedding_bag(
-        pattern.col_indices(),
-        x,
-        pattern.crow_indices(),
-        mode="sum",
-        per_sample_weights=values,
-        include_last_offset=True,
-    )
+    return peers.embedding_bag(x, pattern.col_indices(), pattern.crow_indices(), values)
 
 
 def multiply(a: Any, x: Any) -> Any:
@@ -66,19 +55,18 @@ def race_equal(contenders: dict[str, Callable[[], Any]], rounds: int = 5) -> dic
 def prepared_row(work: str, matrix: Matrix, width: int, with_all: bool = False) -> Row:
     x = dense_operand(matrix.shape[1], width)
     csr, torch_x = torch_csr(matrix), torch.tensor(x)
+    bags = (torch_x, csr.col_indices(), csr.crow_indices(), csr.values())
     contenders = {
         "jsparse": compiled(multiply, prepared(matrix), x),
-        "embedding_bag": functools.partial(embedding_bag, csr, csr.values(), torch_x),
-        "MKL": lambda: csr @ torch_x,
+        **{name: functools.partial(bag, *bags) for name, bag in peers.embedding_bags().items()},
+        **peers.mkl_products(matrix, torch_x),
         "BCSR": compiled(multiply, BCSR.from_scipy_sparse(matrix), x),
     }
     if with_all or width == 1:
         contenders["SciPy"] = lambda: matrix @ x
     if with_all:
-        contenders["BCOO"] = compiled(multiply, BCOO.from_scipy_sparse(matrix), x)
-    seconds = race_equal(contenders)
-    # Each entry's column and value, and the operand and the result once.
-    return Row(work, seconds, note=traffic(8 * matrix.nnz + 2 * x.nbytes, seconds["jsparse"]))
+        contenders["PyTorch CSR"] = lambda: csr @ torch_x
+    return Row(work, race_equal(contenders))
 
 
 def with_gradients(product: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,18 +93,26 @@ def gradients_row(work: str, matrix: Matrix, width: int) -> Row:
         of_x = embedding_bag(transposed, transposed.values(), torch_cotangent)
         return embedding_bag(csr, csr.values(), torch_x), of_values, of_x
 
-    def by_bcoo(a: BCOO, values: Any, x: Any) -> Any:
-        return BCOO((values, a.indices), shape=a.shape, indices_sorted=True) @ x
-
     ours = with_gradients(lambda a, values, x: a.with_values(values) @ x)
     operands = (matrix.data, x, cotangent)
     contenders = {
         "jsparse": compiled(ours, prepared(matrix), *operands),
         "PyTorch": by_autograd,
         "PyTorch by hand": by_hand,
-        "BCOO": compiled(with_gradients(by_bcoo), BCOO.from_scipy_sparse(matrix), *operands),
     }
     return Row(work, race_equal(contenders, rounds=3))
+
+
+def backward_row(work: str, matrix: Matrix, width: int) -> Row:
+    a = prepared(matrix)
+    x, cotangent = dense_operand(matrix.shape[1], width), dense_operand(matrix.shape[0], width, 1)
+
+    def backward(a: Any, x: Any, cotangent: Any) -> Any:
+        return jax.vjp(lambda values, x: a.with_values(values) @ x, a.values, x)[1](cotangent)
+
+    runs = {"jsparse": compiled(backward, a, x, cotangent), "forward": compiled(multiply, a, x)}
+    require_equal({"jsparse": runs["jsparse"]()[1], "SciPy": matrix.T @ cotangent})
+    return Row(work, race(runs), is_cost=True)
 
 
 def shuffled(matrix: Matrix) -> scipy.sparse.coo_array:
@@ -159,8 +155,7 @@ def growth_row(work: str, matrix: Matrix, width: int) -> Row:
     larger = random_matrix(np.random.default_rng(1), SIZE, 10 * matrix.nnz)
     matrices = {"jsparse": larger, "a tenth of the entries": matrix}
     seconds = race({name: compiled(multiply, prepared(a), x) for name, a in matrices.items()})
-    growth = seconds["jsparse"] / seconds["a tenth of the entries"]
-    return Row(work, seconds, note=f"{growth:.1f} times the time")
+    return Row(work, seconds, is_cost=True)
 
 
 def hot_segments_row(work: str) -> Row:
@@ -192,14 +187,16 @@ def rows(arguments: argparse.Namespace) -> Iterator[Row]:
         patterns[arguments.graph.name.split(".")[0]] = partial(read_graph, rng, arguments.graph)
     for name, make in patterns.items():
         make = functools.cache(make)
-        plan = [("prepared", prepared_row, w) for w in (1, 16, 64)]
-        plan += [("both gradients", gradients_row, 64), ("unsorted", unsorted_row, 64)]
+        is_random = name in ("uniform", "power law")
+        plan = [("prepared", prepared_row, w) for w in (WIDTHS if is_random else [64])]
+        plan += [("with both gradients", gradients_row, 64)]
+        if is_random:
+            plan += [("both gradients alone", backward_row, w) for w in (16, 64, 128)]
+            plan += [("unsorted", unsorted_row, w) for w in (16, 64)]
         if name == "uniform":
             plan[2] = ("prepared", partial(prepared_row, with_all=True), 64)
-            plan[3:3] = [("prepared", prepared_row, w) for w in (50, 200)]
-            plan += [("both gradients", gradients_row, 16), ("unsorted", unsorted_row, 16)]
-            plan += [("XLA kernels", xla_row, w) for w in (16, 64)]
-            plan += [("ten times the entries", growth_row, 64)]
+            plan.insert(0, ("prepared", prepared_row, 1))
+            plan += [("XLA kernels", xla_row, 64), ("ten times the entries", growth_row, 64)]
         for kind, measure, width in plan:
             if arguments.only in (work := f"{kind}, {name}, width {width}"):
                 yield measure(work, make(), width)

@@ -5,7 +5,8 @@ summed, unless the row says otherwise. jsparse and BCOO run under `jit`.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,8 @@ from jax.experimental.sparse import BCOO
 
 import jsparse
 from benchmarks.arguments import parse_arguments
-from benchmarks.timing import Contenders, Row, print_table, race, require_equal
+from benchmarks.results import Row, print_table
+from benchmarks.timing import Contenders, race, require_equal
 
 ENTRIES = 2_000_000
 ENTRIES_PER_ROW = 20
@@ -145,6 +147,15 @@ def reduce_sum(axis: int, is_sparse: bool) -> Contenders:
     }
 
 
+def prepared_row_sums() -> Contenders:
+    a, as_csr = matrix("sorted"), matrix("sorted").torch.to_sparse_csr()
+    return {
+        "jsparse": jitted(lambda x: jsparse.reduce_sum(x, 1), jsparse.prepare(a.ours)),
+        "PyTorch CSR": lambda: as_csr.sum(1, keepdim=True),
+        "SciPy": lambda: a.scipy.sum(1),
+    }
+
+
 def softmax() -> Contenders:
     a = matrix("sorted")
     return {
@@ -161,6 +172,7 @@ WORK = {
     "transpose, sorted": transpose_sorted,
     "add, sorted inputs": functools.partial(add, "sorted"),
     "add, shuffled inputs": functools.partial(add, "shuffled"),
+    "reduce_sum of rows, prepared": prepared_row_sums,
     "reduce_sum of rows, to dense": functools.partial(reduce_sum, 1, False),
     "reduce_sum of columns, to dense": functools.partial(reduce_sum, 0, False),
     "reduce_sum of rows, to sparse": functools.partial(reduce_sum, 1, True),
@@ -204,30 +216,29 @@ GROWTH = {
 }
 
 
-def print_growth(only: str) -> None:
+def growth_rows(only: str) -> Iterator[Row]:
     sizes = ENTRIES // 10, ENTRIES, 10 * ENTRIES
     operand = functools.cache(draw)
-    print(f"\n### Ten times the entries: {', '.join(map('{:,}'.format, sizes))}\n")
-    print("| work | ms | growth of the time | growth of the memory |\n| --- | --- | --- | --- |")
     for work, (function, orders) in GROWTH.items():
         if only not in f"growth of {work}":
             continue
-        runs, memory = {}, []
-        for size in sizes:
-            operands = [operand(size, order, seed) for seed, order in enumerate(orders)]
-            compiled = jax.jit(function).lower(*operands).compile()
-            runs[size], use = functools.partial(compiled, *operands), compiled.memory_analysis()
-            memory.append(use.temp_size_in_bytes + use.output_size_in_bytes)
-        times = 1e3 * np.array(list(race(runs, rounds=3).values()))
-        cells = [times, times[1:] / times[:-1], np.divide(memory[1:], memory[:-1])]
-        print(f"| {work} |", *(", ".join(f"{x:.1f}" for x in cell) + " |" for cell in cells))
+        runs = {
+            f"{size:,}": jitted(
+                function, *(operand(size, x, seed) for seed, x in enumerate(orders))
+            )
+            for size in sizes
+        }
+        seconds = race(runs, rounds=3)
+        for smaller, larger in itertools.pairwise(seconds):
+            times = {"jsparse": seconds[larger], "a tenth": seconds[smaller]}
+            yield Row(f"{work}, {larger} entries", times, is_cost=True)
 
 
 def main() -> None:
     only = parse_arguments(__doc__).only
     rows = (against_peers(work) for work in WORK if only in work)
-    print_table(f"Ops on {ENTRIES:,} entries, {ENTRIES_PER_ROW} a row", rows)
-    print_growth(only)
+    print_table(f"Ops: {ENTRIES:,} entries, {ENTRIES_PER_ROW} a row", rows)
+    print_table("Growth: ten times the entries", growth_rows(only))
 
 
 if __name__ == "__main__":

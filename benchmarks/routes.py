@@ -15,7 +15,8 @@ import jsparse
 import jsparse.nnx
 from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import BAG_LENGTH, BAGS, HEIGHT, Problem, make_problem
-from benchmarks.timing import Row, print_table, race, require_equal
+from benchmarks.results import Row, print_table
+from benchmarks.timing import race, require_equal
 from jsparse import train
 
 # At this `eps`, a first step depends on the gradient's size.
@@ -167,11 +168,10 @@ def rows(only: str) -> Iterator[Row]:
             np.testing.assert_array_equal(change, 0)
         else:
             require_equal({BASELINE: expected, work: change}, route.tolerance)
-        seconds = race({"jsparse": run, BASELINE: baseline}, rounds=9)
+        seconds = race({"jsparse": run, BASELINE: baseline}, rounds=5)
         seconds["jsparse"] /= route.calls
         memory = ", ".join(f"{temporary_megabytes(route, problem, x):.1f}" for x in HEIGHTS)
-        ratio = seconds["jsparse"] / seconds[BASELINE]
-        yield Row(work, seconds, note=f"{ratio:.2f}x the time; {memory} MB")
+        yield Row(work, seconds, note=f"{memory} MB", is_cost=True)
 
 
 if __name__ == "__main__":

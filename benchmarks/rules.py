@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from benchmarks import steps
 from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import BAG_LENGTH, BAGS, HEIGHT, Problem, make_problem
+from benchmarks.results import Row, print_table
 from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE
-from benchmarks.timing import Row, print_table, race
+from benchmarks.timing import race
 from benchmarks.training import ADAGRAD, race_steps
 from jsparse import train
 

@@ -60,12 +60,17 @@ def jsparse_step(optimizer: Any) -> Callable[..., Any]:
     return step
 
 
-def with_jsparse(problem: Problem, optimizer: Any, implementation: Any = None) -> Trainer:
+def with_jsparse(
+    problem: Problem,
+    optimizer: Any,
+    implementation: Any = None,
+    convert: Any = jsparse.SparseTensor.from_padded,
+) -> Trainer:
     def step(*arguments: Any) -> Any:
         with jsparse.use_implementation(implementation):
             return jsparse_step(optimizer)(*arguments)
 
-    return _in_jax(problem, step, optimizer.init, jsparse.SparseTensor.from_padded)
+    return _in_jax(problem, step, optimizer.init, convert)
 
 
 def _plain_gradient(table: Any, ids: Any, targets: Any) -> Any:
@@ -101,17 +106,15 @@ def with_plain_xla(problem: Problem, rule: str = "adagrad") -> Trainer:
     return _in_jax(problem, plain_adagrad_step, jnp.zeros_like)
 
 
-def with_dense_gradient(problem: Problem, optimizer: Any) -> Trainer:
-    """What `jax.grad` and a dense optimiser cost."""
+def with_dense_gradient(problem: Problem, optimizer: optax.GradientTransformation) -> Trainer:
+    """What `jax.grad` and optax's dense optimiser cost."""
 
     def step(table: Any, state: Any, ids: Any, targets: Any) -> Any:
         loss, grads = jax.value_and_grad(lambda t: half_squared_error(t[ids].sum(axis=1), targets))(
             table
         )
-        if isinstance(optimizer, optax.GradientTransformation):
-            updates, state = optimizer.update(grads, state)
-            return optax.apply_updates(table, updates), state, loss
-        return *optimizer.apply(grads, state, table), loss
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(table, updates), state, loss
 
     return _in_jax(problem, step, optimizer.init)
 

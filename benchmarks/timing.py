@@ -1,10 +1,9 @@
-"""Times contenders in turns in one process, and prints their ratios as a Markdown table."""
+"""Times contenders in turns in one process."""
 
-import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -62,33 +61,3 @@ def traffic(num_bytes: int, seconds: float) -> str:
     """How fast these bytes moved, beside the copy rate."""
     rate = num_bytes / seconds
     return f"{rate / 1e9:.0f} GB/s, {rate / copy_rate():.0%} of a copy's {copy_rate() / 1e9:.0f}"
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """One piece of work. `seconds` has jsparse first, then its peers."""
-
-    work: str
-    seconds: Mapping[str, float]
-    versus: str | None = None  # The peer that the ratio is against. By default the fastest.
-    note: str = ""
-
-    def __str__(self) -> str:
-        (_, ours), *rest = self.seconds.items()
-        peers = dict(rest)
-        versus = self.versus or min(peers, key=peers.__getitem__)
-        times = ", ".join(f"{name} {_milliseconds(seconds)}" for name, seconds in rest)
-        ratio = f"{peers[versus] / ours:.2f}x {versus}"
-        return f"| {self.work} | {_milliseconds(ours)} | {times} | {ratio} | {self.note} |"
-
-
-def print_table(title: str, rows: Iterable[Row]) -> None:
-    """Prints each row as soon as it has been measured."""
-    print(f"\n### {title}\n\n| work | jsparse, ms | peers, ms | speed | notes |")
-    print("| --- | --- | --- | --- | --- |")
-    for row in rows:
-        print(row, flush=True)
-
-
-def _milliseconds(seconds: float) -> str:
-    return np.format_float_positional(1e3 * seconds, 3, fractional=False, trim="-")

@@ -2,23 +2,24 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import torch
-from jax.experimental.sparse import BCSR
 
 import jsparse
-from benchmarks import steps
+from benchmarks import peers, steps
 from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import BAG_LENGTH, BAGS, HEIGHT, Problem, make_problem
+from benchmarks.results import Row, print_table
 from benchmarks.steps import ADAGRAD_EPS, LEARNING_RATE, Trainer
-from benchmarks.timing import Row, print_table, race, require_equal, traffic
+from benchmarks.timing import race, require_equal, traffic
 
+WIDTHS = (16, 48, 64, 128, 200)
 ADAGRAD = jsparse.train.adagrad(LEARNING_RATE, 0.0, ADAGRAD_EPS)
 
 
@@ -40,17 +41,35 @@ def step_bytes(problem: Problem, arrays: int) -> int:
     return len(np.unique(problem.batches[0])) * problem.table[0].nbytes * (1 + 2 * arrays)
 
 
-def adagrad_row(work: str, width: int, uniform: bool = False, with_jax: bool = False) -> Row:
+def adagrad_row(work: str, width: int, uniform: bool = False, with_all: bool = False) -> Row:
     problem = make_problem(width, uniform=uniform)
     trainers = {"jsparse": steps.with_jsparse(problem, ADAGRAD)}
     if width % 4 == 0:  # FBGEMM takes no other widths.
         trainers["FBGEMM"] = steps.with_fbgemm(problem)
-    trainers["PyTorch"] = steps.with_pytorch(problem, steps.pytorch_adagrad)
-    if with_jax:
+    if with_all or width % 4:
+        trainers["PyTorch"] = steps.with_pytorch(problem, steps.pytorch_adagrad)
+    if with_all:
         trainers["plain XLA"] = steps.with_plain_xla(problem)
-        trainers["dense JAX"] = steps.with_dense_gradient(problem, ADAGRAD)
     seconds = race_steps(problem, trainers)
     return Row(work, seconds, note=traffic(step_bytes(problem, 2), seconds["jsparse"]))
+
+
+def optax_row(work: str) -> Row:
+    problem, adagrad = make_problem(64), optax.adagrad(LEARNING_RATE)
+    trainers = {
+        "jsparse": steps.with_jsparse(problem, jsparse.train.lazy(adagrad), convert=jnp.asarray),
+        "dense JAX": steps.with_dense_gradient(problem, adagrad),
+    }
+    return Row(work, race_steps(problem, trainers))
+
+
+def hot_id_row(work: str) -> Row:
+    problem = make_problem(64)
+    hot = problem._replace(batches=[np.where(ids % 10, 7, ids) for ids in problem.batches])
+    sgd = jsparse.train.sgd(1e-9)
+    problems = {"jsparse": hot, "Zipf ids": problem}
+    seconds = race({name: steps.with_jsparse(x, sgd).step for name, x in problems.items()})
+    return Row(work, seconds, is_cost=True)
 
 
 def adam_row(work: str) -> Row:
@@ -65,19 +84,10 @@ def adam_row(work: str) -> Row:
     return Row(work, seconds, note=traffic(step_bytes(problem, 3), seconds["jsparse"]))
 
 
-def ftrl_row(work: str) -> Row:
-    problem = make_problem(64)
-    ftrl = jsparse.train.ftrl(LEARNING_RATE, l1=1e-3, l2=1e-3)
-    rules = {"jsparse": ftrl, "our Adagrad": ADAGRAD}
-    seconds = race({name: steps.with_jsparse(problem, rule).step for name, rule in rules.items()})
-    return Row(work, seconds, note=traffic(step_bytes(problem, 3), seconds["jsparse"]))
-
-
 def growth_row(work: str) -> Row:
     problems = {"jsparse": make_problem(64, 10 * BAGS), "a tenth of the bags": make_problem(64)}
     seconds = race({name: steps.with_jsparse(x, ADAGRAD).step for name, x in problems.items()})
-    growth = seconds["jsparse"] / seconds["a tenth of the bags"]
-    return Row(work, seconds, note=f"{growth:.1f} times the time")
+    return Row(work, seconds, is_cost=True)
 
 
 def xla_row(work: str) -> Row:
@@ -87,65 +97,60 @@ def xla_row(work: str) -> Row:
         "plain XLA": steps.with_plain_xla(problem),
     }
     with jsparse.use_implementation("xla"):
-        ours = temporary_megabytes(compile_step(HEIGHT))
+        ours = temporary_megabytes(compile_step())
     table, ids = jax.ShapeDtypeStruct(problem.table.shape, np.float32), problem.batches[0]
     plain = jax.jit(steps.plain_adagrad_step, donate_argnums=(0, 1))
     theirs = temporary_megabytes(plain.lower(table, table, ids, problem.targets).compile())
     return Row(work, race_steps(problem, trainers), note=f"{ours:.1f} MB against {theirs:.0f} MB")
 
 
-def lookup_row(work: str, width: int) -> Row:
+def lookup_rows(width: int, combiner: str = "sum") -> Iterator[Row]:
     problem = make_problem(width)
     table, torch_table = jnp.asarray(problem.table), torch.tensor(problem.table)
-    offsets = np.arange(BAGS + 1, dtype=np.int32) * BAG_LENGTH
-
-    def as_bcsr(ids: np.ndarray) -> BCSR:
-        arrays = (jnp.ones(ids.size), jnp.asarray(ids.ravel()), jnp.asarray(offsets))
-        return BCSR(arrays, shape=(BAGS, HEIGHT))
+    offsets = torch.arange(BAGS + 1, dtype=torch.int32) * BAG_LENGTH
 
     def over_batches(lookup: Any, table: Any, convert: Any) -> Any:
         batches = itertools.cycle([convert(ids) for ids in problem.batches])
         return lambda: lookup(table, next(batches))
 
-    ours = functools.partial(jsparse.embedding_lookup_sparse, combiner="sum")
-    embedding_bag = functools.partial(_embedding_bag, offsets=torch.from_numpy(offsets))
-    contenders = {
-        "jsparse": over_batches(jax.jit(ours), table, jsparse.SparseTensor.from_padded),
-        "embedding_bag": over_batches(
-            embedding_bag, torch_table, lambda x: torch.tensor(x.ravel())
-        ),
-        "BCSR": over_batches(jax.jit(lambda table, bags: bags @ table), table, as_bcsr),
-        "plain XLA": over_batches(jax.jit(lambda t, ids: t[ids].sum(axis=1)), table, jnp.asarray),
+    lookup = jax.jit(functools.partial(jsparse.embedding_lookup_sparse, combiner=combiner))
+    forms = {"padded": jnp.asarray, "SparseTensor": jsparse.SparseTensor.from_padded}
+    ours = {form: over_batches(lookup, table, convert) for form, convert in forms.items()}
+    theirs = {
+        name: over_batches(
+            functools.partial(bag, offsets=offsets, mode=combiner),
+            torch_table,
+            lambda ids: torch.tensor(ids.ravel()),
+        )
+        for name, bag in peers.embedding_bags().items()
     }
-    require_equal({name: run() for name, run in contenders.items()})
-    seconds = race(contenders)
-    return Row(work, seconds, note=traffic(step_bytes(problem, 0), seconds["jsparse"]))
-
-
-def _embedding_bag(table: Any, ids: Any, offsets: Any) -> Any:
-    return torch.nn.functional.embedding_bag(
-        ids, table, offsets, mode="sum", include_last_offset=True
-    )
+    plain = jax.jit(lambda table, ids: getattr(table[ids], combiner)(axis=1))
+    theirs["plain XLA"] = over_batches(plain, table, jnp.asarray)
+    require_equal({name: run() for name, run in (ours | theirs).items()})
+    seconds = race(ours | theirs)
+    for form in forms:
+        work = f"pooled {'lookup' if combiner == 'sum' else combiner}, {form}, width {width}"
+        yield Row(work, {"jsparse": seconds[form]} | {name: seconds[name] for name in theirs})
 
 
 def tiny_call_row(work: str) -> Row:
     table, ids = np.ones((10, 8), np.float32), np.array([[1, 2], [3, 4]], np.int32)
     ours = functools.partial(jsparse.embedding_lookup_sparse, combiner="sum")
-    arguments = (jnp.asarray(table), jsparse.SparseTensor.from_padded(ids))
+    arguments = (jnp.asarray(table), jnp.asarray(ids))
     theirs = (torch.tensor(table), torch.tensor(ids.ravel()), torch.tensor([0, 2, 4]).int())
     plain = jax.jit(lambda table, ids: table[ids].sum(axis=1))
     contenders = {
         "jsparse": functools.partial(jax.jit(ours), *arguments),
         "jsparse outside jit": functools.partial(ours, *arguments),
         "plain XLA": functools.partial(plain, jnp.asarray(table), jnp.asarray(ids)),
-        "embedding_bag": functools.partial(_embedding_bag, *theirs),
+        "embedding_bag": functools.partial(peers.embedding_bag, *theirs),
     }
     require_equal({name: run() for name, run in contenders.items()})
     return Row(work, race(contenders))
 
 
-def compile_step(height: int) -> Any:
-    table = jax.ShapeDtypeStruct((height, 64), np.float32)
+def compile_step() -> Any:
+    table = jax.ShapeDtypeStruct((HEIGHT, 64), np.float32)
     bags = jsparse.SparseTensor.from_padded(np.zeros((BAGS, BAG_LENGTH), np.int32))
     targets = jax.ShapeDtypeStruct((BAGS, 64), np.float32)
     step = jax.jit(steps.jsparse_step(ADAGRAD), donate_argnums=(0, 1))
@@ -156,36 +161,35 @@ def temporary_megabytes(compiled: Any) -> float:
     return compiled.memory_analysis().temp_size_in_bytes / 1e6
 
 
-def print_compile_costs() -> None:
-    print()
-    for height in (10**5, 10**7):
-        start = time.perf_counter()
-        megabytes = temporary_megabytes(compile_step(height))
-        print(
-            f"- At {height:,} rows the step compiles in {time.perf_counter() - start:.2f} s, "
-            f"and takes {megabytes:.3f} MB of temporary memory."
-        )
-
-
-def rows(only: str) -> Iterator[Row]:
+def step_rows(only: str) -> Iterator[Row]:
     partial = functools.partial
     measurements: dict[str, Any] = {
-        "Adagrad step, width 64": partial(adagrad_row, width=64, with_jax=True),
-        **{f"Adagrad step, width {w}": partial(adagrad_row, width=w) for w in (1, 16, 50, 200)},
+        **{
+            f"Adagrad step, width {w}": partial(adagrad_row, width=w, with_all=w == 64)
+            for w in (1, *WIDTHS)
+        },
         "Adagrad step, uniform ids": partial(adagrad_row, width=64, uniform=True),
-        "Adagrad step, ten times the bags": growth_row,
-        "Adagrad step, XLA kernels": xla_row,
+        "optax's Adagrad in `lazy`": optax_row,
         "Adam step": adam_row,
-        "FTRL step": ftrl_row,
-        **{f"pooled lookup, width {w}": partial(lookup_row, width=w) for w in (64, 1, 16, 50, 200)},
-        "one tiny lookup": tiny_call_row,
+        "Adagrad step, ten times the bags": growth_row,
+        "SGD step, one id in most slots": hot_id_row,
+        "Adagrad step, XLA kernels": xla_row,
     }
     return (measure(work) for work, measure in measurements.items() if only in work)
 
 
+def all_lookup_rows(only: str) -> Iterator[Row]:
+    for width in (1, *WIDTHS):
+        if only in f"pooled lookup, width {width}":
+            yield from lookup_rows(width)
+    if only in "pooled mean":
+        yield from lookup_rows(64, "mean")
+    if only in (work := "one tiny lookup"):
+        yield tiny_call_row(work)
+
+
 if __name__ == "__main__":
-    title = (
-        f"Training: {HEIGHT:,} rows, {BAGS:,} bags of {BAG_LENGTH} Zipf ids, width 64 by default"
-    )
-    print_table(title, rows(parse_arguments(__doc__).only))
-    print_compile_costs()
+    chosen = parse_arguments(__doc__).only
+    problem = f"{HEIGHT:,} rows, {BAGS:,} bags of {BAG_LENGTH} Zipf ids, width 64 by default"
+    print_table(f"Training: {problem}", step_rows(chosen))
+    print_table(f"Lookups: {problem}", all_lookup_rows(chosen))

@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 
 import jsparse
 from benchmarks.arguments import parse_arguments
-from benchmarks.timing import Row, print_table, race, require_equal
+from benchmarks.results import Row, print_table
+from benchmarks.timing import race, require_equal
 
 SIZE = 2048
 
@@ -64,7 +65,7 @@ def backward(work: str, zeros: float) -> Row:
 
 def rows() -> Iterator[tuple[str, Callable[[str], Row]]]:
     """Each row's name, and how to measure it."""
-    for percent in (0, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99):
+    for percent in (0, 30, 40, 50, 80, 95, 99):
         yield f"{percent}% zeros", functools.partial(forward, zeros=percent / 100)
     variants = {
         "a transposed": {"transpose_a": True},
@@ -73,7 +74,7 @@ def rows() -> Iterator[tuple[str, Callable[[str], Row]]]:
         "bfloat16": {"dtype": jnp.bfloat16},
     }
     for name, options in variants.items():
-        for percent in (0, 50, 95):
+        for percent in (0, 95):
             measure = functools.partial(forward, zeros=percent / 100, **options)
             yield f"{percent}% zeros, {name}", measure
     for percent in (0, 95):
@@ -83,7 +84,7 @@ def rows() -> Iterator[tuple[str, Callable[[str], Row]]]:
 def main() -> None:
     only = parse_arguments(__doc__).only
     measured = (measure(name) for name, measure in rows() if only in name)
-    print_table(f"sparse_matmul, {SIZE} x {SIZE} x {SIZE}", measured)
+    print_table(f"Zeros: sparse_matmul, {SIZE} x {SIZE} x {SIZE}", measured)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "shared/loops.h"
-#include "shared/parallel.h"
+#include "shared/pages.h"
 
 namespace jsparse {
 namespace {
@@ -55,6 +55,7 @@ ffi::Error SpmmNarrow(ffi::ThreadPool pool, Buffer weights, Buffer x, Buffer row
                       Output out, Output copies) {
   const int64_t width = Width(x), size = out->element_count();
   if (width > 4) return ffi::Error::InvalidArgument("jsparse: these rows are not narrow");
+  AskForHugePages({*out, *copies});
   const int64_t chunks = copies->dimensions()[0], copies_per_chunk = copies->dimensions()[1];
   const int64_t stride = Max(size, copies->dimensions()[2]);
   return DispatchFloat(x, [&](auto value) {

@@ -193,7 +193,7 @@ class TreePrimitive:
                 raise NotImplementedError(f"{self.primitive} is linear in its first operand alone.")
             with use_implementation(params.pop("implementation")):
                 results = jax.tree.structure(self._result_types(*tree.unflatten(types), **params))
-                given = results.unflatten(map(ad.instantiate_zeros, cotangents))
+                given = jax.tree.unflatten(results, map(ad.instantiate_zeros, cotangents))
                 first, others = tree.unflatten(types)[0], tree.unflatten(leaves)[1:]
                 own = jax.tree.leaves(transpose(given, first, *others, **params))
             return [own[i] if linear else None for i, linear in enumerate(is_linear)]

@@ -131,7 +131,7 @@ def group_with_xla(platform: str, keys: Array, *, bounds: Shape) -> Groups:
 def group_natively(platform: str, keys: Array, *, bounds: Shape) -> Groups:
     if len(keys) == 0 or len(bounds) > MOST_NATIVE_COLUMNS:
         return group_with_xla(platform, keys, bounds=bounds)
-    types = _result_types(keys, bounds=bounds)
+    types = jax.tree.leaves(_result_types(keys, bounds=bounds))
     results = [*types, *sort_scratch(platform, len(keys))]
     groups = call_native(platform, "group", results, keys, bounds=np.array(bounds, np.int64))
     return Groups(*groups[: len(types)])

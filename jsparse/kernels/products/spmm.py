@@ -136,8 +136,8 @@ def pool_natively(
 ) -> Sequence[Array]:
     """The CPU's sums straight from coordinates, ids, weights and `x`; see `pool.cc`."""
     results = [out, totals or jax.ShapeDtypeStruct((0,), np.float32)]
-    options = {"length": np.int64(length), "combiner": np.int64(combiner), "is_rounded": is_rounded}
-    return call_native("cpu", "pool", results, *operands, **options)
+    numbers: dict[str, Any] = {"length": np.int64(length), "combiner": np.int64(combiner)}
+    return call_native("cpu", "pool", results, *operands, **numbers, is_rounded=is_rounded)
 
 
 def plan_long_rows(platform: str, slots: int, x: Array) -> tuple[np.int64, jax.ShapeDtypeStruct]:

@@ -63,6 +63,11 @@ _BINARY: dict[Op, Callable[..., Array]] = {
     Op.EQUAL: _as_number(jnp.equal),
     Op.NOT_EQUAL: _as_number(jnp.not_equal),
 }
+_TERNARY: dict[Op, Callable[..., Array]] = {
+    Op.SELECT: lambda a, b, c: jnp.where(a != 0, c, b),
+    Op.MULTIPLY_ADD: lambda a, b, c: a * b + c,
+    Op.DIVIDE_BY_ROOT: lambda a, b, c: a / (jnp.sqrt(b) + c),
+}
 
 
 def _is_fetched(array: Array) -> bool:
@@ -183,8 +188,8 @@ def _evaluate(program: Program, values: list[Array]) -> list[Array]:
     registers = dict(enumerate(values))
     for op, result, *operands in program.instructions.reshape(-1, 5).tolist():
         a, b, c = (registers[number] for number in operands)
-        if op == Op.SELECT:
-            registers[result] = jnp.where(a != 0, c, b)
+        if op in _TERNARY:
+            registers[result] = _TERNARY[op](a, b, c)
         else:
             registers[result] = _UNARY[op](a) if op in _UNARY else _BINARY[op](a, b)
     return [registers[number] for number in program.results.tolist()]

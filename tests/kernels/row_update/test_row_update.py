@@ -84,13 +84,22 @@ def choices(g, w):
     return [order, logic, jnp.minimum(g, w), jnp.maximum(g, w), lax.clamp(-0.5, g, w), g.sum() * w]
 
 
+def sequences(g, w):
+    """Two that are fused, and one that cannot be, because its product is also a result."""
+    kept = g * g
+    return [w + g * w, g / (0.5 + jnp.sqrt(w)), kept + w, kept]
+
+
+GROUPS = [arithmetic, functions, choices, sequences]
+
+
 def test_the_groups_cover_every_instruction():
-    programs = [program_of(group, (3,), (3,)) for group in (arithmetic, functions, choices)]
+    programs = [program_of(group, (3,), (3,)) for group in GROUPS]
     assert {op for program in programs for op in program.instructions[::5]} == set(Op)
 
 
 @pytest.mark.parametrize("implementation", ["xla", "native", "pallas"], indirect=True)
-@pytest.mark.parametrize("group", [arithmetic, functions, choices])
+@pytest.mark.parametrize("group", GROUPS)
 def test_instructions_equal_jax(group, implementation):
     special = np.array([0, 1, -2, 0.3, 1e-6, np.inf, -np.inf, np.nan], np.float32)
     g, w = np.meshgrid(special, special, indexing="ij")
@@ -101,7 +110,7 @@ def test_instructions_equal_jax(group, implementation):
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("group", [arithmetic, functions, choices])
+@pytest.mark.parametrize("group", GROUPS)
 def test_every_instruction_lowers_for_tpu_in_pallas(group):
     rows = [jax.ShapeDtypeStruct((9, 128), np.float32)] * len(group(*np.ones((2, 1), "f")))
     terms = RowTerms(np.arange(2, dtype=np.int32), np.ones((2, 128), np.float32))

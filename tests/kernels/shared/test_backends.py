@@ -13,7 +13,7 @@ import pytest
 import jsparse
 
 PACKAGE = Path(jsparse.__file__).parent
-# Prints a digest of a training step's results, at a size that several threads share.
+# Prints a digest of a training step and of products, at sizes that several threads share.
 STEP = """
 import hashlib, jax, numpy as np, jsparse
 rng = np.random.default_rng(0)
@@ -23,7 +23,14 @@ opt = jsparse.train.adam(0.1)
 def loss(params):
     return sum(jax.numpy.sin(jsparse.embedding_lookup_sparse(x, bags)).sum() for x in params)
 new = jax.jit(lambda x: opt.apply(jsparse.grad(loss)(x), opt.init(x), x)[1].slots["mu"])(params)
-print(hashlib.sha256(np.hstack(new)).hexdigest())
+places = np.stack([rng.zipf(1.2, 200_000).clip(0, 5000) - 1, rng.integers(0, 5000, 200_000)], 1)
+a = jsparse.SparseTensor(places, rng.standard_normal(200_000, np.float32), (5000, 5000))
+@jax.jit
+def products(a, prepared, x):
+    out, pullback = jax.vjp(lambda values, x: prepared.with_values(values) @ x, prepared.values, x)
+    return a @ x, a @ x[:, :8], out, *pullback(out), jsparse.reduce_sum(prepared, 1)
+results = [*new, *products(a, jsparse.prepare(a), params[1])]
+print(hashlib.sha256(np.concatenate([np.ravel(x) for x in results])).hexdigest())
 """
 
 
