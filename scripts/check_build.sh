@@ -23,7 +23,7 @@ cmake --build "$build" --parallel "$(nproc)"
 
 # A copy of the package around this build. -S keeps an editable install from taking its place.
 rm -rf "$build/copy" && mkdir "$build/copy"
-cp -r jsparse tests conftest.py pyproject.toml "$build/copy"
+cp -r csrc jsparse scripts tests conftest.py pyproject.toml "$build/copy"
 cmake --install "$build" --prefix "$build/copy"
 cd "$build/copy"
 PYTHONPATH=$("$python" -c 'import site; print(*site.getsitepackages(), sep=":")')
