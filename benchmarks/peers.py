@@ -14,12 +14,13 @@ import torch
 
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
 
-# Takes the table, the ids, the bags' offsets with their end, and optionally weights or a mode.
+# Takes the table, the ids, the bags' offsets with their end, and optionally weights.
 EmbeddingBag = Callable[..., torch.Tensor]
 
 # The values of MKL's enumerations.
 _NON_TRANSPOSE, _GENERAL, _ROW_MAJOR, _ZERO_BASED, _AGGRESSIVE = 10, 20, 101, 0, 81
 _EXPECTED_CALLS = 10**6
+_ZENTORCH_SUM = 0
 
 
 def _is_installed(distribution: str) -> bool:
@@ -39,24 +40,22 @@ def embedding_bag(
     )
 
 
-def _zentorch_bag(
-    table: Any, ids: Any, offsets: Any, weights: Any = None, mode: str = "sum"
-) -> torch.Tensor:
-    number = ["sum", "mean"].index(mode)
+def _zentorch_sum(table: Any, ids: Any, offsets: Any, weights: Any = None) -> torch.Tensor:
     return torch.ops.zentorch.zentorch_embedding_bag(
-        table, ids, offsets, False, number, False, weights, True
+        table, ids, offsets, False, _ZENTORCH_SUM, False, weights, True
     )
 
 
 @functools.cache
-def embedding_bags() -> dict[str, EmbeddingBag]:
-    """PyTorch's, and AMD's where it is installed."""
-    if not _is_installed("zentorch"):
-        return {"embedding_bag": embedding_bag}
+def embedding_bags(mode: str = "sum") -> dict[str, EmbeddingBag]:
+    """PyTorch's, and for sums AMD's where it is installed."""
+    # zentorch's mean dies of an illegal instruction on a processor without AVX-512.
+    if mode != "sum" or not _is_installed("zentorch"):
+        return {"embedding_bag": functools.partial(embedding_bag, mode=mode)}
     if _is_installed("mkl"):
         _mkl()  # First: zentorch makes PyTorch's own, older MKL visible, whose symbols would win.
     importlib.import_module("zentorch")
-    return {"embedding_bag": embedding_bag, "zentorch": _zentorch_bag}
+    return {"embedding_bag": embedding_bag, "zentorch": _zentorch_sum}
 
 
 class _Description(ctypes.Structure):

@@ -118,11 +118,11 @@ def lookup_rows(width: int, combiner: str = "sum") -> Iterator[Row]:
     ours = {form: over_batches(lookup, table, convert) for form, convert in forms.items()}
     theirs = {
         name: over_batches(
-            functools.partial(bag, offsets=offsets, mode=combiner),
+            functools.partial(bag, offsets=offsets),
             torch_table,
             lambda ids: torch.tensor(ids.ravel()),
         )
-        for name, bag in peers.embedding_bags().items()
+        for name, bag in peers.embedding_bags(combiner).items()
     }
     plain = jax.jit(lambda table, ids: getattr(table[ids], combiner)(axis=1))
     theirs["plain XLA"] = over_batches(plain, table, jnp.asarray)
