@@ -1,4 +1,4 @@
-"""Sparse products and solves in double precision, against SciPy, CHOLMOD and BCSR."""
+"""Sparse products and solves in double precision, against SciPy, CHOLMOD and JAX's own."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.io
 import scipy.sparse.linalg
-from jax.experimental.sparse import BCSR
+from jax.experimental.sparse import BCOO, BCSR
 from scipy.sparse import csr_array
 
 import jsparse
@@ -82,14 +82,15 @@ def direct_solves(name: str, matrix: csr_array) -> Iterator[Row]:
 
 def conjugate_gradients(name: str, matrix: csr_array) -> Iterator[Row]:
     @jax.jit
-    def on_bcsr(a: BCSR, inverse: jax.Array, b: jax.Array) -> jax.Array:
+    def in_jax(a: BCOO | BCSR, inverse: jax.Array, b: jax.Array) -> jax.Array:
         return jax.scipy.sparse.linalg.cg(a.__matmul__, b, tol=CG_TOLERANCE, M=inverse.__mul__)[0]
 
     solve = jax.jit(functools.partial(jsparse.solve, method="cg", tol=CG_TOLERANCE))
     b, inverse = jnp.asarray(right_side(matrix)), jnp.asarray(1 / matrix.diagonal())
     contenders = {
         "jsparse": functools.partial(solve, tensor_of(matrix), b),
-        "BCSR": functools.partial(on_bcsr, BCSR.from_scipy_sparse(matrix), inverse, b),
+        "BCSR": functools.partial(in_jax, BCSR.from_scipy_sparse(matrix), inverse, b),
+        "BCOO": functools.partial(in_jax, BCOO.from_scipy_sparse(matrix), inverse, b),
     }
     products = {who: matrix @ np.asarray(run()) for who, run in contenders.items()}
     require_equal({"b": b} | products, 100 * CG_TOLERANCE)
