@@ -188,7 +188,11 @@ def _on_host(leaf: PyTree) -> PyTree:
         return None
     if is_sparse_input(leaf):
         return as_entries(leaf if hasattr(leaf, "tocoo") else as_tensor(leaf), "x")
-    return np.asarray(leaf)
+    array = np.asarray(leaf)
+    # Without x64, JAX warns of a float64 batch. Keras too narrows the arrays that it batches.
+    if array.dtype == np.float64:
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    return array
 
 
 def _packed(entries: Entries, least_slots: int) -> Packed:
