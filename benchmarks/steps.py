@@ -73,9 +73,15 @@ def with_jsparse(
     return _in_jax(problem, step, optimizer.init, convert)
 
 
+def _wide(array: Any) -> Any:
+    """The peers sum and keep state in float32 too. A GPU adds bfloat16 atomically at a crawl."""
+    return array.astype(np.float32)
+
+
 def _plain_gradient(table: Any, ids: Any, targets: Any) -> Any:
     """The loss, the distinct rows and their summed gradients, as one writes them by hand."""
-    loss, cotangent = jax.value_and_grad(half_squared_error)(table[ids].sum(axis=1), targets)
+    pooled = _wide(table[ids]).sum(axis=1)
+    loss, cotangent = jax.value_and_grad(half_squared_error)(pooled, targets)
     rows, inverse = jnp.unique(
         ids.ravel(), return_inverse=True, size=ids.size, fill_value=len(table)
     )
@@ -83,40 +89,43 @@ def _plain_gradient(table: Any, ids: Any, targets: Any) -> Any:
     return loss, rows, sums
 
 
+# Only the row past the table's end repeats, and that is dropped.
+_DISTINCT: Any = {"indices_are_sorted": True, "unique_indices": True}
+
+
 def plain_adagrad_step(table: Any, accumulator: Any, ids: Any, targets: Any) -> Any:
     loss, rows, sums = _plain_gradient(table, ids, targets)
-    accumulator = accumulator.at[rows].add(sums * sums, indices_are_sorted=True)
+    accumulator = accumulator.at[rows].add(sums * sums, **_DISTINCT)
     change = -LEARNING_RATE * sums / (jnp.sqrt(accumulator[rows]) + ADAGRAD_EPS)
-    return table.at[rows].add(change, indices_are_sorted=True), accumulator, loss
+    return table.at[rows].add(change.astype(table.dtype), **_DISTINCT), accumulator, loss
 
 
 def _plain_adam_step(table: Any, state: Any, ids: Any, targets: Any) -> Any:
     loss, rows, sums = _plain_gradient(table, ids, targets)
     touched = state._replace(mu=state.mu[rows], nu=state.nu[rows])
     direction, new = optax.scale_by_adam(eps=ADAM_EPS).update(sums, touched)
-    mu = state.mu.at[rows].set(new.mu, indices_are_sorted=True)
-    nu = state.nu.at[rows].set(new.nu, indices_are_sorted=True)
-    table = table.at[rows].add(-LEARNING_RATE * direction, indices_are_sorted=True)
+    mu = state.mu.at[rows].set(new.mu, **_DISTINCT)
+    nu = state.nu.at[rows].set(new.nu, **_DISTINCT)
+    table = table.at[rows].add((-LEARNING_RATE * direction).astype(table.dtype), **_DISTINCT)
     return table, new._replace(mu=mu, nu=nu), loss
 
 
 def with_plain_xla(problem: Problem, rule: str = "adagrad") -> Trainer:
     if rule == "adam":
-        return _in_jax(problem, _plain_adam_step, optax.scale_by_adam().init)
-    return _in_jax(problem, plain_adagrad_step, jnp.zeros_like)
+        return _in_jax(problem, _plain_adam_step, lambda t: optax.scale_by_adam().init(_wide(t)))
+    return _in_jax(problem, plain_adagrad_step, lambda t: jnp.zeros(t.shape, np.float32))
 
 
 def with_dense_gradient(problem: Problem, optimizer: optax.GradientTransformation) -> Trainer:
     """What `jax.grad` and optax's dense optimiser cost."""
 
     def step(table: Any, state: Any, ids: Any, targets: Any) -> Any:
-        loss, grads = jax.value_and_grad(lambda t: half_squared_error(t[ids].sum(axis=1), targets))(
-            table
-        )
+        loss_fn = jax.value_and_grad(lambda t: half_squared_error(t[ids].sum(axis=1), targets))
+        loss, grads = loss_fn(_wide(table))
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(table, updates), state, loss
 
-    return _in_jax(problem, step, optimizer.init)
+    return _in_jax(problem, step, lambda t: optimizer.init(_wide(t)))
 
 
 def to_torch(array: np.ndarray | jax.Array, device: str = "cpu") -> torch.Tensor:
