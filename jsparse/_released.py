@@ -47,6 +47,7 @@ _MOVED_NAMES = {
     "kernels.compress.Layout": "kernels.compress.kernel.CompressedRows",
     "kernels.linalg.panels.Panels": "kernels.cholesky.panels.Panels",
     "kernels.linalg.spgemm.Patterns": "kernels.spgemm.kernel.Patterns",
+    "slices._refuse": "_core.seals._refuse",
     "train.sharding.all_reduce_gradients": "train.all_reduce_gradients",
     "train.sharding.init_table": "tables.init_table",
     "train.sharding.interleave": "tables.interleave",

@@ -6,7 +6,7 @@ primitive that holds one and is in none of the sets below is reported.
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -199,6 +199,20 @@ def bind_unsharded(equation: Equation, operands: Sequence[Value]) -> list[Array]
     """Runs an equation without the shardings that it was traced with."""
     shardings = [name for name in equation.params if name.endswith("sharding")]
     return bind(equation, operands, **dict.fromkeys(shardings))
+
+
+def is_call(equation: Equation) -> bool:
+    """Whether it runs its one jaxpr once, on its own operands."""
+    return equation.primitive.name in _CALLS
+
+
+def is_control_flow(equation: Equation) -> bool:
+    return equation.primitive.name in _CONTROL_FLOW | {"while"}
+
+
+def work_of(equation: Equation) -> Hashable:
+    """Equal for two equations that do the same to their operands."""
+    return equation.primitive, tuple(equation.params.items())
 
 
 def is_inlined(equation: Equation) -> bool:

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.extend.random import define_prng_impl
+from jax import Array
 from jax.tree_util import GetAttrKey
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Scalar, Shape
 from jsparse._core.indexing import (
-    PADDING,
     accumulator_dtype,
     along_rows,
     as_array,
@@ -23,7 +21,10 @@ from jsparse._core.indexing import (
     read_rows,
     take_rows,
 )
+from jsparse._core.seals import REMEDY, Contents, resealed, seal, unseal
 from jsparse._core.tensor import as_shape
+
+_IDS: Contents = "IndexedSlices ids"
 
 
 class RowTerms(NamedTuple):
@@ -78,16 +79,23 @@ def _widest(arrays: list[Array]) -> np.dtype:
         return jnp.result_type(*arrays)
 
 
+class _NamedWithRemedy(type):
+    """JAX's errors about trees that differ, and about arguments that are no arrays, show this."""
+
+    def __repr__(cls) -> str:
+        return f"<class 'jsparse.IndexedSlices', which is no array: {REMEDY}>"
+
+
 @jax.tree_util.register_pytree_with_keys_class
-class IndexedSlices:
+class IndexedSlices(metaclass=_NamedWithRemedy):
     """An array that is zero but for some rows: `dense[indices[k]] += values[k]`.
 
     Ids may repeat, and then add. An id out of range, by convention -1, is padding. Slices can be
     added to each other or to a dense array, negated, and multiplied or divided by a scalar.
 
     As a pytree it hides its ids in an opaque dtype, so arithmetic through `jax.tree.map` or optax
-    raises an error that mentions `key<IndexedSlices ids>`, rather than changing the ids. Map with
-    `is_leaf=lambda x: isinstance(x, jsparse.IndexedSlices)`, or use `jsparse.train`.
+    raises an error rather than changing the ids. Wrap optax in `jsparse.train.lazy`, and map with
+    `is_leaf=lambda x: isinstance(x, jsparse.IndexedSlices)`.
 
     Args:
         values: `[capacity, *dense_shape[1:]]`.
@@ -113,6 +121,8 @@ class IndexedSlices:
     # may put equal slices in their place when they are flattened.
     _origin: "IndexedSlices | None" = None
     _flattened_as: "Callable[[IndexedSlices], IndexedSlices] | None" = None
+    # Whether `jsparse.train.ema` has taken these for the only rows that are about to move.
+    _is_averaged: bool = False
 
     __array_ufunc__ = None
 
@@ -130,12 +140,12 @@ class IndexedSlices:
                 f"`indices` holds {largest}, but dense_shape {shape} has only {shape[0]} rows. "
                 "Enlarge dense_shape, or write padding as -1."
             )
-        vars(self).update(dense_shape=shape, _leaves=(_seal(ids), values, None, None, None))
+        vars(self).update(dense_shape=shape, _leaves=(seal(ids, _IDS), values, None, None, None))
 
     @classmethod
     def _from_terms(cls, terms: RowTerms, dense_shape: Shape) -> Self:
         unit = None if terms.weights is None else jnp.ones((), terms.weights.dtype)
-        return cls.tree_unflatten(dense_shape, (_seal(terms.ids), *terms[1:], unit))
+        return cls.tree_unflatten(dense_shape, (seal(terms.ids, _IDS), *terms[1:], unit))
 
     @property
     def _terms(self) -> RowTerms:
@@ -145,12 +155,12 @@ class IndexedSlices:
             weights = (weights / jnp.where(unit == 0, 1, unit)).astype(
                 accumulator_dtype(values.dtype)
             )
-        return RowTerms(_unseal(sealed), values, sources, weights)
+        return RowTerms(unseal(sealed), values, sources, weights)
 
     @property
     def indices(self) -> Array:
         """`[capacity]` ids of rows."""
-        return _unseal(self._leaves[0])
+        return unseal(self._leaves[0])
 
     @property
     def values(self) -> Array:
@@ -187,7 +197,9 @@ class IndexedSlices:
 
     def _map_values(self, linear: Callable[[Array], Array]) -> Self:
         sealed, values, *rest = self._leaves
-        return self.tree_unflatten(self.dense_shape, (sealed, linear(values), *rest))
+        mapped = self.tree_unflatten(self.dense_shape, (sealed, linear(values), *rest))
+        vars(mapped)["_is_averaged"] = self._is_averaged
+        return mapped
 
     def __neg__(self) -> Self:
         return self._map_values(jnp.negative)
@@ -236,6 +248,9 @@ class IndexedSlices:
     def __getstate__(self) -> dict[str, object]:
         return {"dense_shape": self.dense_shape, "_leaves": self._leaves}
 
+    def __setstate__(self, state: dict[str, PyTree]) -> None:
+        vars(self).update(vars(self.tree_unflatten(state["dense_shape"], state["_leaves"])))
+
     if not TYPE_CHECKING:  # Type checkers would take it for an `ArrayLike`.
 
         def __array__(self, *args: object, **kwargs: object) -> NoReturn:
@@ -262,10 +277,8 @@ class IndexedSlices:
     @classmethod
     def tree_unflatten(cls, shape: Shape, children: Sequence[PyTree]) -> Self:
         sealed, *rest = children
-        if _is_restored_key(sealed):
-            sealed = _as_sealed(jax.random.key_data(sealed))
         slices = object.__new__(cls)
-        vars(slices).update(dense_shape=shape, _leaves=(sealed, *rest))
+        vars(slices).update(dense_shape=shape, _leaves=(resealed(sealed, _IDS), *rest))
         return slices
 
 
@@ -281,7 +294,8 @@ def _require_scalar(scalar: Scalar) -> Scalar:
     if is_slices(scalar) or jnp.ndim(scalar) != 0:
         raise TypeError(
             "IndexedSlices can only be multiplied or divided by a scalar. For anything else, "
-            "sum the duplicate ids with jsparse.coalesce and work on `.values`."
+            "sum the duplicate ids with jsparse.coalesce and work on `.values`. An optax "
+            "transformation must be inside jsparse.train.lazy."
         )
     return scalar
 
@@ -290,53 +304,3 @@ def _require_scalar(scalar: Scalar) -> Scalar:
 def _expand(terms: RowTerms, num_rows: int) -> Array:
     rows = terms.expanded()
     return jnp.where(along_rows(in_range(terms.ids, num_rows), rows), rows, jnp.zeros_like(rows))
-
-
-def _refuse(*args: object) -> NoReturn:
-    raise TypeError("These are the ids of IndexedSlices, not a random key.")
-
-
-# Key dtypes are the only opaque ones that JAX offers. These hold an int32 or an int64 twice, which
-# gives them the size of one of JAX's own keys. They bear its name too, because Orbax stores the
-# name and can restore no other. Error messages show the tag.
-_SEALS = {
-    words: define_prng_impl(
-        key_shape=(words,),
-        seed=_refuse,
-        split=_refuse,
-        random_bits=_refuse,
-        fold_in=_refuse,
-        name=name,
-        tag=tag,
-    )
-    for words, name, tag in [
-        (2, "threefry2x32", "IndexedSlices ids"),
-        (4, "rbg", "IndexedSlices ids, 64-bit"),
-    ]
-}
-
-
-def _as_sealed(words: Array) -> Array:
-    return jax.random.wrap_key_data(words, impl=_SEALS[words.shape[-1]])
-
-
-def _is_restored_key(leaf: object) -> bool:
-    if not (isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)):
-        return False
-    return "IndexedSlices" not in leaf.dtype.name
-
-
-@jax.jit
-def _seal(ids: Array) -> Array:
-    # Offset, so that a tree of zeros is all padding.
-    words = lax.bitcast_convert_type(ids - PADDING, np.uint32)
-    words = words[..., None] if words.ndim == ids.ndim else words
-    return _as_sealed(jnp.concatenate([words, words], axis=-1))
-
-
-@jax.jit
-def _unseal(sealed: Array) -> Array:
-    words = jax.random.key_data(sealed)
-    if words.shape[-1] == 2:
-        return lax.bitcast_convert_type(words[..., 0], np.int32) + PADDING
-    return lax.bitcast_convert_type(words[..., :2], np.int64) + PADDING

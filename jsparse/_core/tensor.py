@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, overload
 
 import jax
@@ -13,10 +15,19 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from jsparse._core.aliases import AnyArray, ArrayLike, DTypeLike, PyTree, Scalar, ScipyMatrix, Shape
-from jsparse._core.indexing import PADDING, all_in_range, as_array, as_indices, is_concrete
+from jsparse._core.indexing import (
+    PADDING,
+    all_in_range,
+    as_array,
+    as_indices,
+    computed_at_once,
+    is_concrete,
+)
+from jsparse._core.jax_sparse import entries_of_jax_sparse
+from jsparse._core.seals import is_sealed, seal, unseal
 
 if TYPE_CHECKING:
-    from jax.experimental.sparse import BCOO
+    from jax.experimental.sparse import BCOO, JAXSparse
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -33,6 +44,8 @@ class SparseTensor:
             is an error; in a JAX array it is padding.
         values: `[capacity]` values. A tensor of strings stays on the host, outside `jit`.
         dense_shape: The shape, which is static.
+        on_host: Gives a tensor of NumPy arrays and starts no device, as a forked worker must.
+            `from_lists`, `from_padded`, `from_scipy` and `with_values` take it too.
 
     Examples:
         >>> a = jsparse.SparseTensor([[0, 1], [1, 0], [-1, -1]], [3.0, 4.0, 0.0], (2, 2))
@@ -42,35 +55,39 @@ class SparseTensor:
         [30.  4.]
     """
 
-    indices: Array
     values: Array
     dense_shape: Shape
     # The compressed rows and columns that `prepare` adds.
     _compressed: PyTree
 
-    # Makes NumPy leave `array @ tensor` and its like to this class.
-    __array_ufunc__ = None
     # Python would otherwise iterate by indexing, at the cost of all entries for each row.
     __iter__ = None
 
-    def __init__(self, indices: ArrayLike, values: ArrayLike, dense_shape: Sequence[int]) -> None:
+    def __init__(
+        self,
+        indices: ArrayLike,
+        values: ArrayLike,
+        dense_shape: Sequence[int],
+        *,
+        on_host: bool = False,
+    ) -> None:
         shape = as_shape(dense_shape)
-        values = _as_values(values)
-        on_host = not isinstance(indices, Array) and is_concrete(indices)
-        if on_host:
+        values = _as_values(values, on_host)
+        is_host_data = not isinstance(indices, Array) and is_concrete(indices)
+        if is_host_data:
             indices = np.asarray(indices)
             if indices.size == 0 and indices.dtype.kind == "f":  # From empty lists.
                 indices = np.zeros((len(indices), len(shape)), np.int32)
         # A pattern from the host stays concrete under `jit`, where a factorisation can read it.
-        with jax.ensure_compile_time_eval() if on_host else contextlib.nullcontext():
-            checked = as_indices(indices, "indices")
+        with jax.ensure_compile_time_eval() if is_host_data else contextlib.nullcontext():
+            checked = as_indices(indices, "indices", on_host)
         if checked.ndim != 2 or checked.shape[1] != len(shape):
             raise ValueError(
                 f"`indices` has shape {checked.shape}, but dense_shape {shape} needs "
                 f"[capacity, {len(shape)}]: one row of coordinates for each value."
             )
-        _check_values(values, len(checked))
-        if on_host:
+        _check_values(values, (len(checked),))
+        if is_host_data:
             _check_coordinates(np.asarray(indices), shape)
         self._assign(checked, values, shape, None)
 
@@ -93,6 +110,41 @@ class SparseTensor:
         return tensor
 
     @property
+    def indices(self) -> Array:
+        """`[capacity, rank]` coordinates."""
+        leaf = self._index_leaf
+        if not is_sealed(leaf):
+            return leaf
+        with computed_at_once(leaf):
+            return unseal(leaf)
+
+    @property
+    def _index_leaf(self) -> PyTree:
+        """The coordinates as the pytree holds them. Those of a gradient are sealed."""
+        return vars(self)["indices"]
+
+    @property
+    def _has_coordinates(self) -> bool:
+        """False if `jax.grad`, or arithmetic on the leaves, has left no integers in their place."""
+        leaf = self._index_leaf
+        return is_sealed(leaf) or jnp.issubdtype(getattr(leaf, "dtype", float), jnp.integer)
+
+    def _require_coordinates(self) -> None:
+        if not self._has_coordinates:
+            raise TypeError(
+                "This SparseTensor has lost its coordinates, as the result of plain jax.grad does, "
+                "or of a jax.tree.map that makes floats of every leaf. Put its values on the "
+                "original's slots with original.with_values(tensor.values). jsparse.grad and "
+                "jsparse.map_values keep the coordinates."
+            )
+
+    def _as_gradient(self) -> Self:
+        """The same tensor, whose coordinates optax cannot take for numbers."""
+        with computed_at_once(indices := self.indices):
+            sealed = seal(indices, "SparseTensor coordinates")
+        return self._unchecked(sealed, self.values, self.dense_shape, self._compressed)
+
+    @property
     def shape(self) -> Shape:
         """The same as `dense_shape`."""
         return self.dense_shape
@@ -110,7 +162,7 @@ class SparseTensor:
     @property
     def capacity(self) -> int:
         """The number of slots, padding included."""
-        return self.indices.shape[-2]
+        return self._index_leaf.shape[-2]
 
     @property
     def is_prepared(self) -> bool:
@@ -119,20 +171,25 @@ class SparseTensor:
 
     def entry_mask(self) -> Array:
         """`[capacity]` booleans: true for an entry, false for padding."""
+        self._require_coordinates()
         return all_in_range(self.indices, self.dense_shape)
 
     def count_entries(self) -> Array:
         """The number of slots that are not padding."""
         return self.entry_mask().sum(dtype=np.int32)
 
-    def with_values(self, new_values: ArrayLike) -> Self:
-        """The same slots with other values. A prepared matrix stays prepared."""
-        new_values = _as_values(new_values)
-        _check_values(new_values, self.capacity)
-        return self._unchecked(self.indices, new_values, self.dense_shape, self._compressed)
+    def with_values(self, new_values: ArrayLike, *, on_host: bool = False) -> Self:
+        """The same slots with other values. A prepared matrix stays prepared.
+
+        The values follow this tensor's own slots, which `prepare` and `reorder` have sorted: pass
+        those `return_order=True`, and give `data[order]`.
+        """
+        new_values = _as_values(new_values, on_host)
+        _check_values(new_values, self._index_leaf.shape[:-1])
+        return self._unchecked(self._index_leaf, new_values, self.dense_shape, self._compressed)
 
     @classmethod
-    def from_scipy(cls, matrix: ScipyMatrix) -> Self:
+    def from_scipy(cls, matrix: ScipyMatrix, *, on_host: bool = False) -> Self:
         """Converts a SciPy sparse array or matrix of any format.
 
         Examples:
@@ -143,14 +200,16 @@ class SparseTensor:
         if not hasattr(matrix, "tocoo"):
             raise TypeError(
                 f"`matrix` must be a SciPy sparse array, but is a {type(matrix).__name__}. "
-                "For a dense array use jsparse.from_dense."
+                "For JAX's sparse arrays use from_bcoo, and for a dense array jsparse.from_dense."
             )
         coo = matrix.tocoo()
-        return cls(np.stack(coo.coords, axis=1), coo.data, coo.shape)
+        return cls(np.stack(coo.coords, axis=1), coo.data, coo.shape, on_host=on_host)
 
     @classmethod
-    def from_bcoo(cls, matrix: "BCOO") -> Self:
-        """Converts a `BCOO` array. Its batch and dense dimensions become sparse ones.
+    def from_bcoo(cls, matrix: "JAXSparse") -> Self:
+        """Converts a `BCOO` array, or any other of `jax.experimental.sparse`, such as a `BCSR`.
+
+        Its batch and dense dimensions become sparse ones.
 
         Examples:
             >>> from jax.experimental.sparse import BCOO
@@ -158,11 +217,7 @@ class SparseTensor:
             >>> print(a.to_bcoo().todense())
             [0. 2.]
         """
-        flat = matrix.update_layout(n_batch=0, n_dense=0, on_inefficient=None)  # type: ignore[arg-type]
-        # BCOO counts negative coordinates from the end.
-        indices = as_indices(flat.indices, "matrix.indices")
-        ends = as_indices(np.array([flat.shape]), "matrix.shape").astype(indices.dtype)
-        return cls(jnp.where(indices < 0, indices + ends, indices), flat.data, flat.shape)
+        return cls(*entries_of_jax_sparse(matrix), matrix.shape)
 
     @classmethod
     def from_lists(
@@ -172,6 +227,7 @@ class SparseTensor:
         capacity: int | None = None,
         max_length: int | None = None,
         dtype: DTypeLike | None = None,
+        on_host: bool = False,
     ) -> Self:
         """Makes a `[len(rows), max_length]` tensor of ragged lists, such as bags of ids.
 
@@ -181,6 +237,7 @@ class SparseTensor:
             max_length: The second dimension. By default `capacity` if that is given, so that
                 batches share one compilation, and otherwise the longest row's length.
             dtype: The dtype of the values. By default it is inferred, and int32 if there are none.
+            on_host: Gives a tensor of NumPy arrays and starts no device, as a forked worker must.
 
         Examples:
             >>> bags = jsparse.SparseTensor.from_lists([[7, 2], [], [5]], capacity=4)
@@ -209,12 +266,16 @@ class SparseTensor:
         indices[: len(items), 1] = np.arange(len(items)) - np.repeat(
             lengths.cumsum() - lengths, lengths
         )
-        blank = values[0][:0] if values.dtype.kind == "O" and items else 0
+        blank: object = 0
+        if values.dtype.kind == "O" and items:
+            require_strings(values, "rows")
+            blank = values[0][:0]
         padding = np.full((capacity - len(items), *values.shape[1:]), blank, values.dtype)
-        return cls(indices, np.concatenate([values, padding]), (len(rows), max_length))
+        values = np.concatenate([values, padding])
+        return cls(indices, values, (len(rows), max_length), on_host=on_host)
 
     @classmethod
-    def from_padded(cls, ids: ArrayLike) -> Self:
+    def from_padded(cls, ids: ArrayLike, *, on_host: bool = False) -> Self:
         """Makes a tensor of ids from a `[batch, length]` array that is padded with -1.
 
         Every position keeps its slot, so the capacity is `ids.size` and weights of the same shape
@@ -225,19 +286,20 @@ class SparseTensor:
             >>> bags.indices.tolist()
             [[0, 0], [0, 1], [1, 0], [-1, -1]]
         """
-        ids = as_indices(ids, "ids")
+        ids = as_indices(ids, "ids", on_host)
         if ids.ndim < 2:
             raise ValueError(
                 f"`ids` has shape {ids.shape}, but must be [batch, length]. "
                 "For one id an example, pass ids[:, None]."
             )
-        indices, values = _slots_of_padded(ids)
+        indices, values = _slots_of_padded(ids, np) if on_host else _slots_on_device(ids, jnp)
         return cls._unchecked(indices, values, ids.shape)
 
     def to_scipy(self) -> ScipyMatrix:
         """The entries as a `scipy.sparse.coo_array`. Not under `jit`."""
         import scipy.sparse
 
+        self._refuse_batch("to_scipy")
         indices, values = np.asarray(self.indices), np.asarray(self.values)
         if values.dtype in (jnp.bfloat16, np.float16):  # SciPy has neither.
             values = values.astype(np.float32)
@@ -248,11 +310,25 @@ class SparseTensor:
         """The same slots as a `jax.experimental.sparse.BCOO` array."""
         from jax.experimental.sparse import BCOO
 
+        self._refuse_batch("to_bcoo")
         kept = self.entry_mask()
         ends = as_indices(np.array([self.dense_shape]), "dense_shape").astype(self.indices.dtype)
         indices = jnp.where(kept[:, None], self.indices, ends)
         values = jnp.where(kept, self.values, jnp.zeros_like(self.values))
         return BCOO((values, indices), shape=self.dense_shape)
+
+    @property
+    def _is_batch(self) -> bool:
+        """Whether this is a result of `vmap` or `scan`, whose `shape` is that of one example."""
+        return getattr(self._index_leaf, "ndim", 2) > 2 or getattr(self.values, "ndim", 1) > 1
+
+    def _refuse_batch(self, name: str) -> None:
+        if self._is_batch:
+            raise ValueError(
+                f"`{name}` got a batch of tensors from vmap or scan: its values have shape "
+                f"{self.values.shape}, and {self.shape} is the shape of one example. Join them "
+                "with jsparse.stack(batch), or work inside jax.vmap."
+            )
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Pickles of release 0.1 have another name for `_compressed`."""
@@ -266,6 +342,13 @@ class SparseTensor:
         def __array__(self, *args: object, **kwargs: object) -> NoReturn:
             raise TypeError(_NEVER_DENSE)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: object) -> Any:
+        """NumPy's operators come here, as in `array @ tensor`. Its other functions are refused."""
+        name = _REFLECTED.get(ufunc.__name__)
+        if name is None or method != "__call__" or options or inputs[1] is not self:
+            raise TypeError(_NEVER_DENSE)
+        return getattr(self, name)(inputs[0])
+
     def __jax_array__(self) -> object:
         # Raising here would break `array * tensor`: JAX's operators call this before they defer.
         return _NotAnArray()
@@ -277,7 +360,9 @@ class SparseTensor:
         if self.is_prepared:
             parts.append("prepared")
         arrays = (self.indices, self.values)
-        if all(isinstance(x, Array | np.ndarray) for x in arrays) and is_concrete(*arrays):
+        if not self._has_coordinates:
+            parts.append(f"no coordinates, values={self.values}")
+        elif all(isinstance(x, Array | np.ndarray) for x in arrays) and is_concrete(*arrays):
             indices, values = map(np.asarray, arrays)
             parts.append(_describe_entries(indices, values, self.dense_shape))
         return f"SparseTensor({', '.join(parts)})"
@@ -285,7 +370,7 @@ class SparseTensor:
     def tree_flatten(self) -> tuple[tuple[PyTree, ...], Shape]:
         if holds_strings(self.values):
             refuse_strings()
-        return (self.indices, self.values, self._compressed), self.dense_shape
+        return (self._index_leaf, self.values, self._compressed), self.dense_shape
 
     def tree_flatten_with_keys(self) -> tuple[tuple[PyTree, ...], Shape]:
         children, shape = self.tree_flatten()
@@ -320,14 +405,35 @@ class SparseTensor:
         def __truediv__(self, other: ArrayLike) -> Self: ...
         def __rmatmul__(self, other: ArrayLike) -> Array: ...
 
+        def __lt__(self, other: Self | ArrayLike) -> Any: ...  # Dense, if `other` is an array.
+
         __sub__ = __matmul__ = __add__
+        __le__ = __gt__ = __ge__ = __lt__
 
 
 # Checkpoints store these names.
 _KEYS = (GetAttrKey("indices"), GetAttrKey("values"), GetAttrKey("layouts"))
 
 
-_NEVER_DENSE = "A SparseTensor is never made dense in silence. Call jsparse.to_dense(tensor)."
+# For NumPy's functions, the operator of a tensor that stands on their right.
+_REFLECTED = {
+    "add": "__radd__",
+    "subtract": "__rsub__",
+    "multiply": "__rmul__",
+    "matmul": "__rmatmul__",
+    "equal": "__eq__",
+    "not_equal": "__ne__",
+    "less": "__gt__",
+    "less_equal": "__ge__",
+    "greater": "__lt__",
+    "greater_equal": "__le__",
+}
+
+_NEVER_DENSE = (
+    "A SparseTensor is never made dense in silence. Call jsparse.to_dense(tensor), for ids with "
+    "default_value=-1. To stay sparse, use jsparse's own op, such as reduce_sum or map_values, and "
+    "convert a SciPy or JAX sparse operand with SparseTensor.from_scipy or from_bcoo."
+)
 
 
 class _NotAnArray:
@@ -376,15 +482,24 @@ def _host_array(items: ArrayLike | Sequence[object], dtype: DTypeLike | None = N
     if isinstance(items, list | tuple) and items and isinstance(items[0], str | bytes):
         return np.array(items, object)
     array = np.asarray(items, dtype)
+    is_inferred_float = dtype is None and array.dtype.kind == "f" and array.size > 0
+    if is_inferred_float and isinstance(items, list) and all(map(_is_integer, items)):
+        # NumPy joins signed and unsigned 64-bit integers as floats, which rounds them.
+        exact = np.array(list(map(int, items)), object)
+        return exact.astype(np.int64 if max(exact) < 2**63 else np.uint64)
     return array.astype(object) if array.dtype.kind in "SUT" else array
 
 
-def _as_values(values: ArrayLike) -> AnyArray:
+def _is_integer(x: object) -> bool:
+    return isinstance(x, int | np.integer)
+
+
+def _as_values(values: ArrayLike, on_host: bool) -> AnyArray:
     if isinstance(values, Array) or not is_concrete(values):
-        return as_array(values, "values")
+        return as_array(values, "values", on_host)
     host = _host_array(values)
     if host.dtype.kind != "O":
-        return as_array(host, "values")
+        return as_array(host, "values", on_host)
     require_strings(host, "values")
     return host
 
@@ -398,11 +513,11 @@ def require_strings(objects: np.ndarray, name: str) -> None:
         )
 
 
-def _check_values(values: AnyArray, capacity: int) -> None:
-    if values.shape != (capacity,):
+def _check_values(values: AnyArray, slots: Shape) -> None:
+    if values.shape != slots:
         raise ValueError(
-            f"`values` has shape {values.shape}, but there are {capacity} slots, so it must have "
-            f"shape ({capacity},): one value for each row of `indices`."
+            f"`values` has shape {values.shape}, but there are {math.prod(slots)} slots, so it "
+            f"must have shape {slots}: one value for each row of `indices`."
         )
 
 
@@ -415,11 +530,13 @@ def _check_coordinates(indices: np.ndarray, shape: Shape) -> None:
             )
 
 
-@jax.jit
-def _slots_of_padded(ids: Array) -> tuple[Array, Array]:
-    positions = jnp.stack(list(jnp.indices(ids.shape, ids.dtype)), axis=-1)
-    indices = jnp.where(ids[..., None] >= 0, positions, PADDING)
+def _slots_of_padded(ids: Array, numpy: ModuleType) -> tuple[Array, Array]:
+    positions = numpy.stack(list(numpy.indices(ids.shape, ids.dtype)), axis=-1)
+    indices = numpy.where(ids[..., None] >= 0, positions, PADDING)
     return indices.reshape(ids.size, ids.ndim), ids.reshape(ids.size)
+
+
+_slots_on_device = jax.jit(_slots_of_padded, static_argnums=1)
 
 
 def _describe_entries(indices: np.ndarray, values: np.ndarray, shape: Shape) -> str:

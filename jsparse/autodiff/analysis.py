@@ -63,7 +63,8 @@ def reshapes_rows(equation: Equation) -> bool:
 class Analyses:
     """The analysis of each jaxpr that has been met."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_eager: bool = False) -> None:
+        self.is_eager = is_eager  # Whether the jaxprs will be run one equation at a time.
         self._known: dict[tuple[int, tuple[int, ...]], Analysis] = {}
 
     def of(self, jaxpr: AnyJaxpr, sparse_inputs: tuple[int, ...] = ()) -> "Analysis":
@@ -83,7 +84,7 @@ class Analysis:
     """
 
     def __init__(self, jaxpr: Jaxpr, sparse_inputs: tuple[int, ...], analyses: Analyses) -> None:
-        self.jaxpr, self._analyses = jaxpr, analyses
+        self.jaxpr, self._analyses, self.is_eager = jaxpr, analyses, analyses.is_eager
         self.addends: dict[Variable, Sequence[Variable]] = {}
         self.dots: dict[Variable, tuple[Variable, Variable]] = {}
         self.has_dots = False  # Here, or in a jaxpr inside.

@@ -42,6 +42,7 @@ def value_and_grad(
     scalar or sliced; under `jit` that is then done only to the rows that are read. An array that is
     used in any other way gets JAX's dense gradient, and one that is not used gets slices without
     rows. A `SparseTensor` gets a tensor of the same slots, with the gradient of its values.
+    Arithmetic on that tensor's leaves raises, so optax needs `jsparse.train.lazy` for it too.
 
     Args:
         fun: A function that returns a scalar, or `(scalar, aux)`.
@@ -99,7 +100,7 @@ def value_and_grad(
         _check_output(value, holomorphic)
 
         backward, constants = trace(lambda: pullback(jnp.ones_like(value)))
-        analysis = Analyses().of(backward)
+        analysis = Analyses(is_eager).of(backward)
         forms = zip(analysis.out_forms, leaves, strict=True)
         sparse = [i for i, (form, x) in enumerate(forms) if form == () and not is_sparse(x)]
         for i, is_required in enumerate(_flags(require_sparse, params)):
@@ -109,7 +110,8 @@ def value_and_grad(
         run = functools.partial(_sparse_backward, analysis, constants, sparse, others)
         # Outside `jit`, this is what keeps the dense gradients from being computed.
         gradients = without_dead_code(run) if is_eager else run()
-        return (value, aux) if has_aux else value, with_arrays(gradients)
+        gradient = jax.tree.map(_as_gradient, with_arrays(gradients), is_leaf=_is_one_gradient)
+        return (value, aux) if has_aux else value, gradient
 
     @functools.wraps(fun)
     def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -162,14 +164,23 @@ def argument_positions(numbers: list[int], count: int) -> list[int]:
     return positions
 
 
+def _is_one_gradient(node: object) -> bool:
+    return is_sparse(node) or isinstance(node, IndexedSlices)
+
+
+def _as_gradient(leaf: PyTree) -> PyTree:
+    return leaf._as_gradient() if is_sparse(leaf) else leaf
+
+
 def _check_input(array: Array, name: str, holomorphic: bool, allow_int: bool) -> None:
     dtype = jax.typeof(array).dtype
     if holomorphic and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"holomorphic=True needs complex inputs, but {name} has dtype {dtype}.")
     if not allow_int and not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(
-            f"Only floats can be differentiated, but {name} has dtype {dtype}. Pass it as another "
-            "argument, or set allow_int=True. For a Flax NNX module, use jsparse.nnx.grad."
+            f"Only floats can be differentiated, but {name} has dtype {dtype}. To train it, store "
+            "it as floats. To leave it as it is, pass it as another argument, or set "
+            "allow_int=True. For a Flax NNX module, use jsparse.nnx.grad."
         )
 
 

@@ -3,26 +3,30 @@
 The dense values are still traced. Those that nothing else needs are dead code afterwards.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.aliases import PyTree, Shape
+from jsparse._core.aliases import PyTree, SameTree, Shape
 from jsparse._core.indexing import PADDING, accumulator_dtype, in_range
 from jsparse._core.jaxprs import (
     Equation,
     Variable,
     bind,
     evaluate,
+    is_call,
+    is_control_flow,
     opened,
     rewritable_jaxprs,
     run_instead,
     scatter_height,
     type_of,
+    work_of,
 )
 from jsparse._core.mesh import MeshAxes, placed_as, whole
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
@@ -81,7 +85,8 @@ def evaluate_with_parts(
                 passed = {i: parts[x] for i, x in analysis.passed_inside(equation).items()}
                 results, new = _evaluate_nested(equation, analysis, positions, passed, operands)
             else:
-                results, new = bind(equation, operands), [[] for _ in positions]
+                plain = _compiled_once(functools.partial(bind, equation), equation, analysis)
+                results, new = plain(operands), [[] for _ in positions]
             for position, own in zip(positions, new, strict=True):
                 result = equation.outvars[position]
                 addends = analysis.addends[result]
@@ -231,6 +236,38 @@ def _evaluate_nested(
         functools.partial(evaluate_with_parts, inner, opened(jaxpr)[1], wanted)
         for inner, jaxpr in zip(analysis.inside(equation), rewritable_jaxprs(equation), strict=True)
     ]
+    if analysis.is_eager and is_call(equation):  # JAX too runs a checkpoint op by op.
+        return bodies[0](passed, *operands)
+    run = functools.partial(_run_bodies, equation, bodies)
+    return _compiled_once(run, equation, analysis, tuple(wanted))(passed, operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Work:
+    key: Hashable
+    run: Callable[..., PyTree] = dataclasses.field(compare=False)
+
+
+def _compiled_once(
+    run: Callable[..., SameTree], equation: Equation, analysis: Analysis, variant: Hashable = None
+) -> Callable[..., SameTree]:
+    """Outside `jit`, a loop or a branch that is rewritten or pruned would compile on every call."""
+    if not (analysis.is_eager and is_control_flow(equation)):
+        return run
+    return _jitted(_Work((work_of(equation), variant), run))
+
+
+@functools.lru_cache(maxsize=64)
+def _jitted(work: _Work) -> Callable[..., PyTree]:
+    return jax.jit(work.run)
+
+
+def _run_bodies(
+    equation: Equation,
+    bodies: Sequence[Callable[..., Evaluated]],
+    passed: dict[int, Parts],
+    operands: list[Array],
+) -> Evaluated:
     if equation.primitive.name == "cond":
         bodies = _padded_alike(bodies, [passed, *operands[1:]])
     results, outputs = run_instead(equation, bodies, operands, passed)

@@ -71,6 +71,14 @@ SLICES = ("slice", "dynamic_slice", SELECT)
 PLACEMENTS = {"pad": 0, "dynamic_update_slice": 1, PLACE: 0}
 
 
+def _as_signed(index: PyTree) -> Array:
+    """One of XLA's indices as int32 or int64. An unsigned one that does not fit stays too large."""
+    index = jnp.asarray(index)
+    if index.dtype.kind == "u" and index.dtype.itemsize >= 4:
+        index = jnp.minimum(index, np.array(np.iinfo(index.dtype).max // 2, index.dtype))
+    return as_indices(index, "index")
+
+
 def rows_in_array(equation: Equation, operands: Sequence[Array | None], ids: Array) -> Array:
     """For a slice or a placement, the larger array's rows for `ids` of the smaller one."""
     name, params = equation.primitive.name, equation.params
@@ -86,7 +94,7 @@ def rows_in_array(equation: Equation, operands: Sequence[Array | None], ids: Arr
         low, _, gap = map(int, params["padding_config"][0])
         rows = low + (gap + 1) * ids
     else:
-        start = as_indices(jnp.asarray(operands[PLACEMENTS.get(name, 0) + 1]), "index")
+        start = _as_signed(operands[PLACEMENTS.get(name, 0) + 1])
         rows = jnp.clip(start, 0, num_rows - height).astype(ids.dtype) + ids
     return jnp.where(in_range(ids, height), rows, PADDING)
 
@@ -98,7 +106,7 @@ def rows_of_windows(
 
     Returns `[..., height]` rows, clipped, and `[..., 1]` whether the window lies inside the array.
     """
-    index, column = as_indices(index, "index"), axes.index(0)
+    index, column = _as_signed(index), axes.index(0)
     first = jnp.clip(index[..., column : column + 1], 0, num_rows - height)
     leading = tuple(range(index.ndim - 1))
     inside = jnp.where(np.expand_dims(np.arange(len(axes)) == column, leading), first, 0)

@@ -196,6 +196,7 @@ def _gather(equation: Equation, view: View, index: Array) -> Array:
         operands = vary_alike(kept_narrow(view.table, index))
         result = view.changed(bind(equation, operands, fill_value=0)[0])
     else:
+        ids = ids + _zero_that_checks(equation, index).astype(ids.dtype)
         collapsed = [ids.ndim - 1 + axis for axis in numbers.collapsed_slice_dims]
         rows = lax.squeeze(view.rows_at(ids), collapsed)
         result = jnp.moveaxis(rows, range(ids.ndim - 1, rows.ndim), numbers.offset_dims)
@@ -203,6 +204,20 @@ def _gather(equation: Equation, view: View, index: Array) -> Array:
         return result
     is_inside = jnp.expand_dims(is_inside[..., 0], numbers.offset_dims)
     return jnp.where(is_inside, result, np.array(params["fill_value"]).astype(result.dtype))
+
+
+def _zero_that_checks(equation: Equation, index: Array) -> Array:
+    """The user's gather on an array without elements, so that `checkify` still sees its ids."""
+    shape, numbers = type_of(equation.invars[0]).shape, equation.params["dimension_numbers"]
+    if explicit_mesh(index, type_of(equation.invars[0])):
+        return jnp.zeros((), np.int32)
+    offsets = (*numbers.offset_dims, type_of(equation.outvars[0]).ndim)
+    changed = {
+        "dimension_numbers": numbers._replace(offset_dims=offsets),
+        "slice_sizes": (*equation.params["slice_sizes"], 0),
+    }
+    operands = vary_alike([jnp.zeros((*shape, 0), np.int32), index])
+    return bind(equation, operands, fill_value=0, **changed)[0].sum()
 
 
 def _sum_rows(

@@ -2,8 +2,10 @@
 
 from typing import Any, get_args
 
+import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 from jax import Array
 from jax.experimental.sparse import BCOO
 from keras.src.backend.common import in_symbolic_scope  # It has no public name.
@@ -11,7 +13,7 @@ from keras.src.backend.common import in_symbolic_scope  # It has no public name.
 from jsparse._core.aliases import PyTree
 from jsparse._core.checks import as_size, require_choice
 from jsparse._core.failures import guard
-from jsparse._core.indexing import PADDING
+from jsparse._core.indexing import PADDING, require_fit
 from jsparse._core.tensor import SparseTensor
 from jsparse.keras.tensors import as_layer_inputs
 from jsparse.kernels.pool.combiners import Combiner
@@ -52,12 +54,22 @@ class Dense(keras.layers.Dense):
         return self.activation(product if self.bias is None else keras.ops.add(product, self.bias))
 
     def _sparse_product(self, inputs: SparseTensor) -> Array:
-        inputs = inputs.astype(self.variable_dtype)
+        dtype = keras.backend.result_type(inputs.dtype, self.compute_dtype)  # Under autocast=False.
+        inputs = inputs.astype(keras.backend.result_type(dtype, self.variable_dtype))
         product = sparse_dense_matmul(inputs, self._kernel.value)
         if self.lora_enabled:  # `self.kernel` would multiply out both factors.
             narrow = sparse_dense_matmul(inputs, self.lora_kernel_a.value)
             product += self.lora_alpha / self.lora_rank * (narrow @ self.lora_kernel_b.value)
-        return product.astype(self.compute_dtype)
+        return product.astype(dtype)
+
+    def quantized_call(self, inputs: Array | BCOO, *args: Any, **kwargs: Any) -> Array:
+        """Keras's. Modes that quantise the input too need a dense one."""
+        if isinstance(inputs, BCOO) and self.quantization_mode in ("int8", "float8"):
+            raise TypeError(
+                f"A Dense that is quantised to {self.quantization_mode} cannot take sparse input. "
+                "Give this layer a dtype policy of floats, or pass a dense array."
+            )
+        return super().quantized_call(inputs, *args, **kwargs)
 
 
 @keras.saving.register_keras_serializable("jsparse")
@@ -104,6 +116,9 @@ class EmbeddingBag(keras.layers.Layer):
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        ids = args[0] if args else kwargs.get("ids")
+        if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu":  # Keras would truncate them.
+            require_fit(ids, jax.dtypes.canonicalize_dtype(np.int64), "ids")
         args, kwargs = as_layer_inputs((args, kwargs))
         return super().__call__(*args, **kwargs)
 

@@ -1,18 +1,22 @@
 """Layers that take bags of ids, or a `SparseTensor`."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from flax.nnx.nn.dtypes import promote_dtype
+from jax import Array, lax
 
-from jsparse._core.aliases import ArrayLike, DTypeLike
-from jsparse._core.checks import as_dense, require_choice
-from jsparse._core.indexing import as_indices
+from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree
+from jsparse._core.checks import as_dense, require_choice, require_sparse
+from jsparse._core.indexing import PADDING, as_indices
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.pool.combiners import Combiner
-from jsparse.ops import embedding_lookup_sparse, sparse_dense_matmul
+from jsparse.ops import embedding_lookup, embedding_lookup_sparse, sparse_dense_matmul
 from jsparse.tables.collection import TableCollection, default_initializer
 
 
@@ -95,7 +99,8 @@ class Linear(nnx.Linear):
     """`nnx.Linear`, with its arguments and parameters, which also takes a `SparseTensor`.
 
     It then reads only the rows of the kernel that the entries name, and under `grad` the
-    kernel's gradient is an `IndexedSlices`.
+    kernel's gradient is an `IndexedSlices`. The options hold for it too, and sums are in float32 or
+    wider whatever the `precision`. Only a `dot_general` of your own is refused.
 
     Examples:
         >>> from flax import nnx
@@ -107,11 +112,41 @@ class Linear(nnx.Linear):
     def __call__(self, inputs: SparseTensor | Array, *args: Any, **kwargs: Any) -> Array:
         if not isinstance(inputs, SparseTensor):
             return super().__call__(inputs, *args, **kwargs)
-        if args or kwargs:
-            raise TypeError("With a SparseTensor, Linear takes no further arguments.")
-        # The result is cast rather than the kernel, most of which is not read.
+        return self._on_sparse(require_sparse(inputs, "inputs"), *args, **kwargs)
+
+    def _on_sparse(self, inputs: SparseTensor, out_sharding: PyTree = None) -> Array:
+        if self.dot_general is not lax.dot_general:
+            raise TypeError(
+                "This Linear has a `dot_general` of its own, which cannot take a SparseTensor. "
+                "Leave that argument out, or call the layer on jsparse.to_dense(inputs)."
+            )
         kernel = self.kernel.get_value()
-        product = sparse_dense_matmul(inputs, kernel)
         bias = None if self.bias is None else self.bias.get_value()
-        product, bias = self.promote_dtype((product, bias), dtype=self.dtype)
-        return product if bias is None else product + bias.reshape(*[1] * (product.ndim - 1), -1)
+        promote = functools.partial(self.promote_dtype, dtype=self.dtype)
+        values, promoted, _ = jax.eval_shape(promote, (inputs.values, kernel, bias))
+        preferred = getattr(self, "preferred_element_type", None)
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = jnp.result_type(values, promoted) if preferred is None else np.dtype(preferred)
+            wide = jnp.result_type(inputs.dtype, kernel.dtype, dtype)
+        is_stock = self.promote_dtype is promote_dtype
+        if is_stock and preferred is None:
+            # The result is cast rather than the kernel, most of which is not read.
+            values, bias = inputs.values, None if bias is None else bias.astype(dtype)
+        else:
+            if is_stock and promoted.dtype != kernel.dtype:
+                inputs, kernel = _on_own_rows(inputs, kernel)
+            values, kernel, bias = promote((inputs.values, kernel, bias))
+        y = sparse_dense_matmul(inputs.with_values(values.astype(wide)), kernel).astype(dtype)
+        y = y if out_sharding is None else jax.reshard(y, out_sharding)
+        return y if bias is None else y + bias.reshape(*[1] * (y.ndim - 1), -1)
+
+
+def _on_own_rows(inputs: SparseTensor, kernel: Array) -> tuple[SparseTensor, Array]:
+    """The same product, from a kernel that has just a row for each slot."""
+    if inputs.shape[-1:] != kernel.shape[:1]:
+        return inputs, kernel  # The product names the mistake.
+    columns = jnp.where(inputs.entry_mask(), inputs.indices[:, -1], PADDING)
+    slots = jnp.where(columns >= 0, jnp.arange(inputs.capacity, dtype=columns.dtype), PADDING)
+    shape = (*inputs.shape[:-1], inputs.capacity)
+    renumbered = SparseTensor(inputs.indices.at[:, -1].set(slots), inputs.values, shape)
+    return renumbered, embedding_lookup(kernel, columns)

@@ -186,6 +186,8 @@ def _is_sum(x: object) -> bool:
 
 
 def _zeros(capacity: int, grad: Gradient) -> Gradient | None:
+    if is_slices(grad) and not leaves.is_trained(grad):
+        raise TypeError(f"`grads` holds IndexedSlices of {grad.dtype}. Give them float values.")
     if not leaves.is_trained(grad):
         return None
     dtype = accumulator_dtype(grad.dtype)

@@ -17,7 +17,8 @@ from jsparse.kernels.products.kernel import gather_rows
 from jsparse.kernels.row_update.rule import Clock, Role, RowUpdate
 from jsparse.ops.embedding.table import ArrayTable
 from jsparse.train import leaves
-from jsparse.train.interop import as_update
+from jsparse.train.interop import Picklable, as_update
+from jsparse.train.settings import widened_settings
 
 
 class EmaState(NamedTuple):
@@ -30,7 +31,7 @@ class EmaState(NamedTuple):
     last_step: PyTree
 
 
-class Ema(optax.GradientTransformationExtraArgs):
+class Ema(Picklable):
     """optax's `init` and `update`, and `read(state, params)`."""
 
     read: Callable[[PyTree, SameTree], SameTree]
@@ -69,6 +70,7 @@ def ema(decay: Scalar) -> Ema:
         or (is_concrete(decay) and not 0 <= np.asarray(decay) <= 1)
     ):
         raise ValueError(f"`decay` is {decay!r}, but must be a number from 0 to 1.")
+    decay = widened_settings({"decay": decay})["decay"]
 
     def caught_up(average: Array, weights: Array, steps: Array) -> Array:
         kept = jnp.asarray(decay, average.dtype) ** steps.astype(average.dtype)
@@ -108,7 +110,17 @@ def ema(decay: Scalar) -> Ema:
             lambda x: read_leaf(x, *next(pairs)) if leaves.is_trained(x) else x, params
         )
 
-    transformation = Ema(_init, as_update(_init, step))
+    unmarked = as_update(_init, step)
+
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
+    ) -> tuple[PyTree, PyTree]:
+        updates, state = unmarked(updates, state, params, **extra_args)
+        for slices in filter(is_slices, jax.tree.leaves(updates, is_slices)):
+            vars(slices)["_is_averaged"] = True
+        return updates, state
+
+    transformation = Ema(_init, update).made_by(ema, decay)
     transformation.read = read
     return transformation
 

@@ -8,7 +8,9 @@ import optax
 
 from jsparse._core.aliases import PyTree, SameTree, TreeDef
 from jsparse._core.slices import is_slices
+from jsparse._core.strings import is_sparse
 from jsparse.ops.tensor.dense import to_dense
+from jsparse.train import leaves
 from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.transforms import apply_updates
 
@@ -54,7 +56,7 @@ class Combined:
                 f"`sparse` is a {type(sparse).__name__}, but must be an optimiser of "
                 "jsparse.train. The optax transformation comes second."
             )
-        self._sparse, self._dense = sparse, optax.with_extra_args_support(dense)
+        self._sparse, self._dense = sparse, dense
         self._is_table = [is_slices(x) for x in jax.tree.leaves(grads, is_slices)]
         self._shapes = _shapes(grads)
         if not any(self._is_table):
@@ -97,7 +99,9 @@ class Combined:
     ) -> PyTree:
         # A leaf that this step does not use, or only looks up, may have slices after all.
         grads = jax.tree.map(lambda x: to_dense(x) if is_slices(x) else x, grads, is_leaf=is_slices)
-        return self._dense.update(grads, state.dense, params, **extra)
+        dense = optax.with_extra_args_support(self._dense)
+        changes, new = dense.update(_with_zero_coordinates(grads), state.dense, params, **extra)
+        return _with_zero_coordinates(changes, like=grads), new
 
     def _split(self, tree: PyTree, name: str) -> tuple[PyTree, PyTree]:
         if (shapes := _shapes(tree)) != self._shapes:
@@ -117,6 +121,17 @@ class Combined:
         structure: TreeDef = jax.tree.structure(like, is_slices)
         sides = zip(*map(structure.flatten_up_to, (tables, others)), self._is_table, strict=True)
         return structure.unflatten([x if is_table else other for x, other, is_table in sides])
+
+
+def _with_zero_coordinates(tree: PyTree, like: PyTree = None) -> PyTree:
+    """optax takes a tensor's coordinates for numbers, which must neither count nor move."""
+
+    def clear(leaf: PyTree, model: PyTree) -> PyTree:
+        if not is_sparse(leaf) or not isinstance(leaf.values, jax.Array):
+            return leaf
+        return jax.tree.map(leaves.zeros_for, model).with_values(leaf.values)
+
+    return jax.tree.map(clear, tree, tree if like is None else like, is_leaf=is_sparse)
 
 
 def _shapes(tree: PyTree) -> list[tuple[int, ...]]:

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,22 +23,51 @@ FullStep: TypeAlias = Callable[..., tuple[PyTree, PyTree, PyTree]]
 Init: TypeAlias = Callable[[PyTree], PyTree]
 
 
-class Transformation(optax.GradientTransformationExtraArgs):
+class Picklable(optax.GradientTransformationExtraArgs):
+    """`init` and `update` are local functions, so a pickle holds the call that made them."""
+
+    _call: Callable[[], "Picklable"]
+
+    def made_by(self, maker: Callable[..., "Picklable"], *args: object, **kwargs: object) -> Self:
+        self._call = functools.partial(maker, *args, **kwargs)
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._call, ()
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self  # One that is made anew would be unequal, and a step would compile again.
+
+    __copy__ = __deepcopy__
+
+
+class Transformation(Picklable):
     """optax's `init` and `update`, and the fused step `apply(grads, state, params)`."""
 
     apply: Callable[..., tuple[PyTree, PyTree]]
 
 
-def as_transformation(init: Init, step: FullStep) -> Transformation:
-    fused = _jit_of_arrays(lambda *args, **extra: step(*args, **extra)[1:])
+def as_transformation(
+    init: Init, step: FullStep, check: Callable[[PyTree], None] = lambda grads: None
+) -> Transformation:
+    """`check` sees the caller's own gradients, before they pass into `jit`."""
+    unchecked = as_update(init, step)
+    fused = jit_of_arrays(lambda *args, **extra: step(*args, **extra)[1:])
 
     def apply(
         grads: PyTree, state: PyTree, params: SameTree, **extra_args: object
     ) -> tuple[SameTree, PyTree]:
+        check(grads)
         changed, state = fused(grads, state, params, **extra_args)
         return jax.tree.map(lambda old, new: old if new is None else new, params, changed), state
 
-    transformation = Transformation(init, as_update(init, step))
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
+    ) -> tuple[PyTree, PyTree]:
+        check(updates)
+        return unchecked(updates, state, params, **extra_args)
+
+    transformation = Transformation(init, update)
     transformation.apply = apply
     return transformation
 
@@ -49,8 +78,8 @@ def as_update(init: Init, step: FullStep) -> Callable[..., tuple[PyTree, PyTree]
     def full_step(grads: PyTree, state: PyTree, params: PyTree, **extra: object) -> PyTree:
         return step(grads, _with_own_nodes(state, init, params), params, **extra)
 
-    whole = _jit_of_arrays(full_step)
-    only_changes = _jit_of_arrays(lambda *args, **extra: full_step(*args, **extra)[::2])
+    whole = jit_of_arrays(full_step)
+    only_changes = jit_of_arrays(lambda *args, **extra: full_step(*args, **extra)[::2])
 
     def update(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
@@ -66,12 +95,21 @@ def as_update(init: Init, step: FullStep) -> Callable[..., tuple[PyTree, PyTree]
     return update
 
 
+def refuse_earlier_average(grads: PyTree, what: str) -> None:
+    """For a step that moves other rows than those of the gradient that `ema` has just seen."""
+    if any(is_slices(x) and x._is_averaged for x in jax.tree.leaves(grads, is_slices)):
+        raise ValueError(
+            f"jsparse.train.ema comes before {what}, which moves rows that the gradient does not "
+            "touch, so the average would miss their moves. Put ema last in the chain."
+        )
+
+
 def by_path(tree: PyTree) -> dict[jax.tree_util.KeyPath, PyTree]:
     """The leaves of a pytree, among which `IndexedSlices` count."""
     return dict(jax.tree.leaves_with_path(tree, is_slices))
 
 
-def _jit_of_arrays(function: Callable[..., SameTree]) -> Callable[..., SameTree]:
+def jit_of_arrays(function: Callable[..., SameTree]) -> Callable[..., SameTree]:
     """Like `jax.jit`, but leaves that are no numbers are static: models and optax have such."""
 
     @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -12,7 +12,9 @@ from jsparse._core.aliases import PyTree
 from jsparse._core.slices import is_slices
 from jsparse._core.strings import is_sparse
 from jsparse._core.tensor import SparseTensor
+from jsparse.train import leaves
 from jsparse.train.interop import Transformation, as_transformation, by_path
+from jsparse.train.settings import with_checked_settings
 from jsparse.train.touched_rows.evaluation import change_touched_rows
 
 
@@ -51,12 +53,22 @@ def lazy(tx: optax.GradientTransformation) -> Transformation:
             changes, state = extended.update(grads, state, params, **extra)
             return changes, _changed(params, changes), state
 
-        changes, new, state = change_touched_rows(
-            dense_step, _without_patterns(grads), state, _without_patterns(params)
-        )
-        return _with_patterns(changes, grads, jnp.zeros_like), _with_patterns(new, params), state
+        tensors = _tensors_in(grads) | _tensors_in(params)
+        grads, params = _without_patterns(grads, tensors), _without_patterns(params, tensors)
+        weights = by_path(params)
+        for path, grad in by_path(grads).items():
+            name = jax.tree_util.keystr(path)
+            leaves.refuse_untrainable(weights.get(path), grad, f"grads{name}", f"params{name}")
+        state = with_checked_settings(state)
+        changes, new, state = change_touched_rows(dense_step, grads, state, params)
+        # optax adds a change to each leaf of a tensor, so that of the coordinates must be zero.
+        zeros = jax.tree.map(leaves.zeros_for, tensors)
+        return _with_patterns(changes, zeros), _with_patterns(new, tensors), state
 
-    return as_transformation(lambda params: tx.init(_without_patterns(params)), step)
+    def init(params: PyTree) -> PyTree:
+        return with_checked_settings(tx.init(_without_patterns(params, _tensors_in(params))))
+
+    return as_transformation(init, step).made_by(lazy, tx)
 
 
 def _changed(params: PyTree, changes: PyTree) -> PyTree:
@@ -69,23 +81,38 @@ def _changed(params: PyTree, changes: PyTree) -> PyTree:
     return jax.tree.map_with_path(add, params)
 
 
-def _without_patterns(tree: PyTree) -> PyTree:
+def _is_leaf(node: object) -> bool:
+    return is_sparse(node) or is_slices(node)
+
+
+def _tensors_in(tree: PyTree) -> dict[str, SparseTensor]:
+    pairs = jax.tree.leaves_with_path(tree, _is_leaf)
+    return {jax.tree_util.keystr(path): x for path, x in pairs if is_sparse(x)}
+
+
+def _map_tensors(
+    function: Callable[[SparseTensor, SparseTensor], SparseTensor],
+    tree: PyTree,
+    patterns: dict[str, SparseTensor],
+) -> PyTree:
+    def on_leaf(path: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
+        is_trained = is_sparse(leaf) and leaf.values is not None
+        return function(leaf, patterns[jax.tree_util.keystr(path)]) if is_trained else leaf
+
+    return jax.tree.map_with_path(on_leaf, tree, is_leaf=_is_leaf)
+
+
+def _without_patterns(tree: PyTree, patterns: dict[str, SparseTensor]) -> PyTree:
     """Each `SparseTensor` with just its values, and those zero where it has padding."""
 
-    def strip(leaf: PyTree) -> PyTree:
-        if not is_sparse(leaf):
-            return leaf
-        values = jnp.where(leaf.entry_mask(), leaf.values, 0)
-        return SparseTensor._unchecked(cast(Array, None), values, leaf.shape)
+    def strip(tensor: SparseTensor, pattern: SparseTensor) -> SparseTensor:
+        values = tensor.values
+        if pattern._has_coordinates:  # A gradient from `jax.grad` has none, and needs no mask.
+            values = jnp.where(pattern.entry_mask(), values, 0)
+        return SparseTensor._unchecked(cast(Array, None), values, tensor.shape)
 
-    return jax.tree.map(strip, tree, is_leaf=is_sparse)
+    return _map_tensors(strip, tree, patterns)
 
 
-def _with_patterns(
-    tree: PyTree, like: PyTree, of_pattern: Callable[[Array], Array] = jnp.asarray
-) -> PyTree:
-    def restore(old: PyTree, new: PyTree) -> PyTree:
-        is_trained = is_sparse(old) and new.values is not None
-        return jax.tree.map(of_pattern, old).with_values(new.values) if is_trained else new
-
-    return jax.tree.map(restore, like, tree, is_leaf=lambda x: is_sparse(x) or is_slices(x))
+def _with_patterns(tree: PyTree, patterns: dict[str, SparseTensor]) -> PyTree:
+    return _map_tensors(lambda x, pattern: pattern.with_values(x.values), tree, patterns)

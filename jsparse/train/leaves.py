@@ -5,6 +5,7 @@ from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import DTypeLike, PyTree, Scalar, TreeDef
@@ -24,6 +25,21 @@ SameGradient = TypeVar("SameGradient", bound=Gradient)
 def is_trained(leaf: object) -> bool:
     """Integers, such as the coordinates of a `SparseTensor`, and random keys are not."""
     return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)
+
+
+def refuse_untrainable(param: PyTree, grad: PyTree, name: str, param_name: str) -> None:
+    """Raises if a leaf that is not trained has a gradient or an update that was meant to count."""
+    if hasattr(param, "dtype") and not is_trained(param) and (is_slices(grad) or is_trained(grad)):
+        raise TypeError(
+            f"`{param_name}` has dtype {param.dtype}, which cannot be trained, but `{name}` would "
+            "change it. Store it as floats, and convert it after training. To leave it as it is, "
+            "pass None in the place of that change."
+        )
+
+
+def zeros_for(grad: Gradient) -> Array:
+    """Zeros like the leaf that has this gradient. One of integers has float0, or a sealed one."""
+    return jnp.zeros(grad.shape, grad.dtype if jnp.issubdtype(grad.dtype, jnp.number) else np.int32)
 
 
 def weights_of(param: PyTree) -> PyTree:

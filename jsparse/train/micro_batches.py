@@ -28,7 +28,7 @@ from jsparse.kernels.row_update.kernel import update_rows
 from jsparse.kernels.row_update.rule import Role
 from jsparse.kernels.row_update.visit import addition
 from jsparse.train import leaves
-from jsparse.train.interop import Transformation, as_transformation
+from jsparse.train.interop import Transformation, as_transformation, refuse_earlier_average
 from jsparse.train.lazy_optax import lazy
 from jsparse.train.leaves import Gradient
 from jsparse.train.transforms import apply_updates
@@ -137,7 +137,12 @@ def multi_steps(
         steps = jnp.where(is_due, optax.safe_increment(state.gradient_step), state.gradient_step)
         return changes, params, MultiStepsState(mini_step, steps, own, *_as_trees(tree, sums))
 
-    return as_transformation(init, step)
+    def check(grads: PyTree) -> None:
+        if every_k != 1:
+            refuse_earlier_average(grads, "multi_steps")
+
+    options = {"capacity": capacity, "use_grad_mean": use_grad_mean, "on_error": on_error}
+    return as_transformation(init, step, check).made_by(multi_steps, opt, every_k, **options)
 
 
 def _as_trees(tree: TreeDef, sums: list[_Sums | None]) -> tuple[PyTree, PyTree]:

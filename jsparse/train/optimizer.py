@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import NamedTuple, ParamSpec, TypeAlias, TypedDict
+from typing import NamedTuple, ParamSpec, SupportsIndex, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jsparse.kernels.row_update.rounding import seed_for
 from jsparse.kernels.row_update.rule import Clock, Role, RowFunction, RowUpdate
 from jsparse.ops.embedding.table import Table, is_table
 from jsparse.train import leaves
-from jsparse.train.interop import as_update
+from jsparse.train.interop import as_update, jit_of_arrays, refuse_earlier_average
 from jsparse.train.row_rule import (
     Bounds,
     Rule,
@@ -30,6 +30,7 @@ from jsparse.train.row_rule import (
     with_bounds,
     with_decay,
 )
+from jsparse.train.settings import widened_settings
 
 _LAST_STEP = "last_step"
 # Booleans in a prefix of the parameters, or a function from those to such a pytree.
@@ -63,11 +64,13 @@ class Optimizer:
     """A rule for one row, as an optimiser. `adagrad` and the others make these; so can you.
 
     Duplicate ids are summed, padding is skipped, and the rule runs once on each touched row. A
-    dense gradient touches all rows. Integer leaves are not trained. Tables of bfloat16 and float16
-    have float32 state, and the rule sees them as float32.
+    dense gradient touches all rows. Integer leaves are not trained, and a float gradient for one
+    is an error. Tables of bfloat16 and float16 have float32 state, and the rule sees them as
+    float32.
 
     Optimisers with the same rule and settings are equal and hash alike. Functions, such as
     schedules, and arrays are compared by identity. Like optax's, one unpacks as `init, update`.
+    It can be pickled if its settings can.
 
     Args:
         rule: `rule(weights, gradient, slots, step) -> (weights, slots)` in plain JAX, for one row.
@@ -88,7 +91,8 @@ class Optimizer:
             weight's place, so runs repeat exactly.
         lazy: False makes sparse gradients dense, so that untouched rows get a gradient of zero,
             as in optax. A step's time and memory then follow the table's size.
-        implementation: Forces a kind of kernel; see `jsparse.use_implementation`.
+        implementation: Forces a kind of kernel; see `jsparse.use_implementation`. "native" raises
+            if that kernel cannot run the rule.
 
     Examples:
         >>> def signum(w, g, slots, step):
@@ -136,6 +140,7 @@ class Optimizer:
         a leaf whose gradient is None. The update is in place only inside a `jit` that donates the
         parameters and the state.
         """
+        self._refuse_earlier_average(grads)
         with use_implementation(self.implementation):
             return self._compiled_apply(grads, state, params)
 
@@ -148,8 +153,17 @@ class Optimizer:
         it to `params`, the two fuse into what `apply` does. `params` may be left out if the change
         does not depend on the weights. `extra_args` are ignored.
         """
+        self._refuse_earlier_average(updates)
+        maker, arguments = self._call
+        is_injected = any(isinstance(x, Array) for x in arguments.values())
+        if is_injected and maker is not type(self) and is_concrete(arguments, state):
+            return _update_with_settings(maker, dict(arguments), updates, state, params)
         with use_implementation(self.implementation):
             return self._compiled_update(updates, state, params)
+
+    def _refuse_earlier_average(self, grads: PyTree) -> None:
+        if not self.lazy:
+            refuse_earlier_average(grads, "an optimiser with lazy=False")
 
     def __iter__(self) -> Iterator[Callable[..., PyTree]]:
         return iter((self.init, self.update))
@@ -197,7 +211,7 @@ class Optimizer:
     def _update(self, grads: PyTree, state: State, params: PyTree) -> tuple[PyTree, PyTree, State]:
         on_leaf = leaves.change_without_weights if params is None else leaves.change
         if params is None:
-            params = jax.tree.map(lambda g: jnp.zeros(g.shape, g.dtype), grads, is_leaf=is_slices)
+            params = jax.tree.map(leaves.zeros_for, grads, is_leaf=is_slices)
         with use_implementation(self.implementation):
             (changes, params), state = self._step(
                 on_leaf, lambda x: [leaves.no_change(x), x], 2, grads, state, params
@@ -231,11 +245,13 @@ class Optimizer:
         others = (self._decaying_leaves(params), *map(tree.flatten_up_to, trees))
         results: list[list[PyTree]] = []
         for (path, param), decays, grad, *own in zip(paths_and_params, *others, strict=True):
+            name = jax.tree_util.keystr(path)
+            leaves.refuse_untrainable(param, grad, f"grads{name}", f"params{name}")
             if grad is None or not leaves.is_trained(param):
                 results.append([*on_idle_leaf(param), *own])
                 continue
             grad = leaves.weights_of(grad)
-            self._check_leaf(jax.tree_util.keystr(path), param, grad, own)
+            self._check_leaf(name, param, grad, own)
             own_decay = decay if decays else 0 if self.catch_up_decay else None
             function = self._row_function(rate, own_decay, count, accumulator_dtype(param.dtype))
             is_random = self.stochastic_rounding and param.dtype.itemsize < 4
@@ -282,11 +298,28 @@ class Optimizer:
     def __hash__(self) -> int:
         return hash(_by_value(self._call))
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        maker, arguments = self._call
+        if maker is type(self):
+            return super().__reduce_ex__(protocol)
+        return functools.partial(maker, **arguments), ()  # Its rule is a local function.
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: x for name, x in vars(self).items() if not name.startswith("_compiled_")}
+
     def __repr__(self) -> str:
         maker, arguments = self._call
         parameters = inspect.signature(maker).parameters
         given = [f"{k}={x!r}" for k, x in arguments.items() if x is not parameters[k].default]
         return f"{maker.__name__}({', '.join(given)})"
+
+
+@jit_of_arrays
+def _update_with_settings(
+    maker: Callable[..., Optimizer], settings: dict[str, object], *args: PyTree
+) -> tuple[PyTree, State]:
+    """`optax.inject_hyperparams` makes an optimiser for each step, which would compile anew."""
+    return maker(**settings).update(*args)
 
 
 Arguments = ParamSpec("Arguments")
@@ -304,7 +337,7 @@ def rule_factory(make: Callable[Arguments, Optimizer]) -> Callable[Arguments, Op
     def factory(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Optimizer:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        optimizer = make(*args, **kwargs)
+        optimizer = make(**widened_settings(signature.bind(*args, **kwargs).arguments))  # type: ignore[call-arg]
         vars(optimizer)["_call"] = (factory, bound.arguments)
         return optimizer
 

@@ -12,12 +12,13 @@ from jsparse._core.aliases import AxisName, PyTree, SameTree
 from jsparse._core.checks import require_choice
 from jsparse._core.mesh import vary_alike, varying_axes
 from jsparse._core.slices import IndexedSlices, is_slices
+from jsparse._core.strings import is_sparse
 from jsparse.autodiff.rewrite import gather_terms
 from jsparse.kernels.row_update.visit import addition, visit_rows
 from jsparse.ops.embedding.table import Table, is_table
 from jsparse.train import leaves
 from jsparse.train.accumulation import Reduction
-from jsparse.train.interop import fitted_to_branch
+from jsparse.train.interop import Picklable, fitted_to_branch
 
 
 def apply_updates(params: SameTree, updates: PyTree) -> SameTree:
@@ -26,7 +27,8 @@ def apply_updates(params: SameTree, updates: PyTree) -> SameTree:
     Sums are taken in float32 or wider, and each parameter keeps its dtype.
 
     Args:
-        params: A pytree of arrays. Integer leaves stay as they are.
+        params: A pytree of arrays. Integer leaves stay as they are, as a tensor's coordinates do.
+            An update of floats for an array of integers is an error.
         updates: For each leaf an array, an `IndexedSlices`, or None for no change.
 
     Examples:
@@ -37,16 +39,21 @@ def apply_updates(params: SameTree, updates: PyTree) -> SameTree:
         [1.  1.  0.5]
     """
 
-    def add(
-        path: jax.tree_util.KeyPath, param: Table | Array, change: leaves.Gradient | None
-    ) -> Table | Array:
+    def add(path: jax.tree_util.KeyPath, param: PyTree, change: PyTree) -> PyTree:
+        if is_sparse(param) and is_sparse(change):
+            return param.with_values(add(path, param.values, change.values))
+        name = jax.tree_util.keystr(path)
+        if getattr(param, "shape", ()):  # optax's own steps turn a counter's zero into a float.
+            leaves.refuse_untrainable(param, change, f"updates{name}", f"params{name}")
         if change is None or not leaves.is_trained(param):
             return param
         if isinstance(change, IndexedSlices) and (known := change._known_sum) and known[0] is param:
             return known[1]
-        return _add(param, change, jax.tree_util.keystr(path))
+        return _add(param, change, name)
 
-    return jax.tree.map_with_path(add, params, updates, is_leaf=is_table)
+    return jax.tree.map_with_path(
+        add, params, updates, is_leaf=lambda x: is_table(x) or is_sparse(x)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="path")
@@ -105,7 +112,7 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
     """
 
     def update(
-        updates: SameTree, state: optax.OptState, params: PyTree = None
+        updates: SameTree, state: optax.OptState, params: PyTree = None, **_: object
     ) -> tuple[SameTree, optax.OptState]:
         norm = global_norm(updates)
         limit = jnp.asarray(max_norm, norm.dtype)
@@ -122,7 +129,7 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
         return fitted_to_branch(jax.tree.map(scaled, updates, is_leaf=is_slices), updates), state
 
-    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
+    return Picklable(optax.init_empty_state, update).made_by(clip_by_global_norm, max_norm)
 
 
 def all_reduce_gradients(
@@ -135,7 +142,8 @@ def all_reduce_gradients(
     parameter is the same on all devices, `grad` has summed already, and no second sum is taken.
 
     Args:
-        grads: A pytree of arrays and `IndexedSlices`.
+        grads: A pytree of arrays and `IndexedSlices`. Of a `SparseTensor`, which must have the same
+            slots on all devices, the values are combined.
         axis_name: The mesh axis that the batch is split over, or a tuple of them.
         reduction: "sum" or "mean".
 
@@ -153,7 +161,9 @@ def all_reduce_gradients(
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     is_tracked = bool(varying_axes(lax.axis_index(names)))
 
-    def combined(grad: leaves.Gradient) -> leaves.Gradient:
+    def combined(grad: PyTree) -> PyTree:
+        if is_sparse(grad):
+            return grad.with_values(combined(grad.values))
         arrays, tree = jax.tree.flatten(grad._terms if isinstance(grad, IndexedSlices) else grad)
         arrays = vary_alike(arrays)
         axes = tuple(name for name in names if not is_tracked or name in varying_axes(arrays[0]))
@@ -164,4 +174,4 @@ def all_reduce_gradients(
             grad = lax.psum(grad, axes)
         return grad / lax.axis_size(names) if reduction == "mean" else grad
 
-    return jax.tree.map(combined, grads, is_leaf=is_slices)
+    return jax.tree.map(combined, grads, is_leaf=lambda x: is_slices(x) or is_sparse(x))

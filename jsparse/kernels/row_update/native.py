@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jsparse._core.implementation import requested_implementation
 from jsparse._core.indexing import read_rows
 from jsparse._core.jaxprs import is_input_used
 from jsparse.kernels.group.kernel import Groups, group_natively
@@ -41,9 +42,16 @@ def run_natively(platform: str, operands: Operands, rule: Traced) -> list[Array]
     reports = rule.report_types(operands)
     kinds = [(role, x.dtype.name) for role, x in zip(rule.roles, arrays, strict=True)]
     kinds += [(Role.REAL, x.dtype.name) for x in reports]
-    is_supported = values.dtype in NATIVE_FLOATS and all(map(_STORAGES.__contains__, kinds))
-    is_supported &= _have_one_accumulator(arrays, rule)
-    program = translate(rule.jaxpr, constants) if is_supported else None
+    is_stored = all(x in _STORAGES for x in kinds if x[0] is not Role.INTEGER)
+    if not (values.dtype in NATIVE_FLOATS and is_stored and _have_one_accumulator(arrays, rule)):
+        return None  # As in every kernel, other dtypes get XLA's version whatever the choice.
+    program = None if Role.INTEGER in rule.roles else translate(rule.jaxpr, constants)
+    if program is None and requested_implementation() == "native":
+        raise RuntimeError(
+            "implementation='native' cannot run this optimiser's rule, which keeps integers or "
+            "over 7 arrays, or has an operation that the kernel lacks; the manual's page on "
+            "optimisers lists them. Leave the choice of kernels open, or ask for 'xla'."
+        )
     if program is None:
         return None
     terms, room, attributes = (_unsorted_terms if platform == "cpu" else _sorted_terms)(operands)

@@ -13,11 +13,20 @@ from jax import Array
 
 from jsparse._core.aliases import AnyArray
 from jsparse._core.implementation import requested_implementation
+from jsparse._core.late_imports import when_imported
 from jsparse.kernels.shared.plugins import describe_mismatches
 
 # The platforms that have native kernels, with XLA's names for them.
 NATIVE_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 NATIVE_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
+
+# Every handler of the CPU's library. CUDA's has the first few.
+HANDLERS = (
+    *("compress", "group", "row_update", "sddmm", "spmm"),
+    *("axis_sums", "cholesky", "cholesky_derivative", "cholesky_solve", "gate", "merge", "pool"),
+    *("run_sums", "skipping_matmul", "spgemm_entries", "spgemm_offsets", "spgemm_planned"),
+    *("spmm_gradients", "spmm_narrow", "substitute"),
+)
 
 
 @functools.cache
@@ -50,6 +59,18 @@ def _register(library: ctypes.CDLL, platform: str, kernel: str) -> str:
     handler = jax.ffi.pycapsule(getattr(library, target))
     jax.ffi.register_ffi_target(target, handler, platform=NATIVE_PLATFORMS[platform])
     return target
+
+
+def _register_all(_: object) -> None:
+    """A serialised executable calls handlers that this process has never lowered."""
+    for platform in NATIVE_PLATFORMS:
+        if not isinstance(library := _load(platform), str):
+            for kernel in (x for x in HANDLERS if hasattr(library, f"jsparse_{x}")):
+                _register(library, platform, kernel)
+
+
+# Not at our own import: a handler that XLA refuses would then fail every program's first JAX call.
+when_imported("jax.experimental.serialize_executable", _register_all)
 
 
 def _why_not_native(platform: str, implementation: str | None) -> str | None:

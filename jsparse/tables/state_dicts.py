@@ -1,0 +1,74 @@
+"""Teaches `flax.serialization` our pytrees, under the names that Orbax gives their parts."""
+
+import functools
+from types import ModuleType
+
+import jax.numpy as jnp
+
+from jsparse._core.aliases import PyTree
+from jsparse._core.late_imports import when_imported
+from jsparse._core.seals import is_sealed, seal
+from jsparse._core.slices import IndexedSlices
+from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse.tables.stacks import Tables
+
+_StateDict = dict[str, PyTree]
+
+
+def _parts_of(flax: ModuleType, x: SparseTensor | IndexedSlices) -> _StateDict:
+    parts = {key.name: part for key, part in x.tree_flatten_with_keys()[0]}
+    if is_sealed(parts["indices"]):
+        parts["indices"] = x.indices
+    return flax.to_state_dict(parts | {"dense_shape": x.dense_shape})
+
+
+def _stored_shape(state: _StateDict) -> tuple[int, ...]:
+    return as_shape(state["dense_shape"][str(axis)] for axis in range(len(state["dense_shape"])))
+
+
+def _restore_tensor(flax: ModuleType, target: SparseTensor, state: _StateDict) -> SparseTensor:
+    if target.is_prepared != (state["layouts"] is not None):
+        raise ValueError(
+            f"The tensor at {flax.current_path()} is prepared in only one of the target and the "
+            "stored state. Restore into a target that is like what was saved; see jsparse.prepare."
+        )
+    parts, _ = target.tree_flatten_with_keys()
+    children = [flax.from_state_dict(x, state[key.name], key.name) for key, x in parts]
+    tensor = SparseTensor.tree_unflatten(_stored_shape(state), children)
+    return tensor._as_gradient() if is_sealed(target._index_leaf) else tensor
+
+
+def _restore_slices(target: IndexedSlices, state: _StateDict) -> IndexedSlices:
+    ids, *rest = (state[key.name] for key, _ in target.tree_flatten_with_keys()[0])
+    arrays = [None if x is None else jnp.asarray(x) for x in rest]
+    sealed = seal(ids, "IndexedSlices ids")
+    return IndexedSlices.tree_unflatten(_stored_shape(state), (sealed, *arrays))
+
+
+def _stacks_of(flax: ModuleType, tables: Tables) -> _StateDict:
+    return {"stacks": flax.to_state_dict(tables.stacks)}
+
+
+def _restore_tables(flax: ModuleType, target: Tables, state: _StateDict) -> Tables:
+    if state["stacks"].keys() != target.stacks.keys():
+        raise ValueError(
+            f"The target at {flax.current_path()} is {target}, but the stored tables have other "
+            "names or sizes, or lay on another mesh. To change the mesh, save the result of "
+            "jsparse.train.unstack_tables, and pass what is restored to stack_tables."
+        )
+    return Tables(flax.from_state_dict(target.stacks, state["stacks"], "stacks"), target.layout)
+
+
+def _register(flax: ModuleType) -> None:
+    def bound(function: PyTree) -> PyTree:
+        return functools.partial(function, flax)
+
+    for cls, save, restore in [
+        (SparseTensor, bound(_parts_of), bound(_restore_tensor)),
+        (IndexedSlices, bound(_parts_of), _restore_slices),
+        (Tables, bound(_stacks_of), bound(_restore_tables)),
+    ]:
+        flax.register_serialization_state(cls, save, restore)
+
+
+when_imported("flax.serialization", _register)
