@@ -43,7 +43,8 @@ def read_clicks(path: Path, rows: int) -> Clicks:
     table[COUNTS] = (2 * logs).fillna(-1).astype(int).astype(str)  # Bins.
     ids = {name: jsparse.io.hash_bucket(f"{name}=" + table[name], BUCKETS) for name in FIELDS}
     crosses = [
-        jsparse.cross_hashed([ids[a][:, None], ids[b][:, None]], BUCKETS) for a, b in CROSSES
+        jsparse.cross_hashed([ids[a][:, None], ids[b][:, None]], BUCKETS, padding=-1)
+        for a, b in CROSSES
     ]
     return {
         "label": table["label"].to_numpy(np.float32),

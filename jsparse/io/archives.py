@@ -11,24 +11,27 @@ from typing import IO
 import jax.numpy as jnp
 import numpy as np
 
+from jsparse._core.aliases import Shape
 from jsparse._core.checks import require_sparse
-from jsparse._core.indexing import PADDING, all_in_range
-from jsparse._core.tensor import SparseTensor, holds_strings
+from jsparse._core.indexing import PADDING, all_in_range, require_fit
+from jsparse._core.tensor import SparseTensor, as_shape, holds_strings
 from jsparse.io.files import FilePath, naming, replacing, require_format
-from jsparse.io.host import cut_strings, encoded, require_concrete, scipy_matrix
+from jsparse.io.host import cut_strings, encoded, require_concrete, scipy_matrix, stored_tensor
 
 _FORMAT, _VERSION = "jsparse.SparseTensor", 1
 _MAX_BYTES = 2**33
+_DIA_BYTES_A_ROW = 16
 # What zipfile and NumPy also raise for a damaged archive.
 _DAMAGE = (KeyError, TypeError, RuntimeError, SyntaxError, tokenize.TokenError)
 
 
-def read_npz(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
+def read_npz(path: FilePath, *, max_bytes: int = _MAX_BYTES, on_host: bool = False) -> SparseTensor:
     """Reads what `scipy.sparse.save_npz` wrote, in any of its formats.
 
     Args:
         path: The file.
         max_bytes: A file that would unpack to more is refused. The default is 8 GiB.
+        on_host: Gives a tensor of NumPy arrays and starts no device, as a forked worker must.
 
     Examples:
         >>> jsparse.io.write_npz("a.npz", jsparse.SparseTensor([[0, 2]], [5.0], (2, 3)))
@@ -43,12 +46,23 @@ def read_npz(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
                 f"it holds {names[:8]}, which is not a SciPy sparse matrix. What jsparse.io.save "
                 "wrote is read by jsparse.io.load."
             )
-        matrix = scipy.sparse.load_npz(file)
+        try:
+            matrix = scipy.sparse.load_npz(file)
+        except ZeroDivisionError:
+            raise ValueError("its blocks are empty, but must be 1 x 1 or larger.") from None
+        if matrix.format == "dia" and _DIA_BYTES_A_ROW * matrix.shape[0] > max_bytes:
+            raise ValueError(
+                f"SciPy takes up to {_DIA_BYTES_A_ROW} bytes a row to unpack diagonals, and the "
+                f"shape is {matrix.shape}, but `max_bytes` is {max_bytes}."
+            )
         if hasattr(matrix, "indptr"):  # SciPy would follow bad offsets out of bounds.
             if (matrix.indptr[1:] < matrix.indptr[:-1]).any():
                 raise ValueError("its offsets, `indptr`, are out of order.")
             matrix.check_format(full_check=True)
-        return SparseTensor.from_scipy(matrix)
+        entries = matrix.tocoo()
+        _require_numbers(entries.dtype)
+        indices = np.stack(entries.coords, axis=1)
+        return stored_tensor(indices, entries.data, entries.shape, str(path), on_host)
 
 
 def write_npz(path: FilePath, sp_input: SparseTensor) -> None:
@@ -95,7 +109,7 @@ def save(path: FilePath, sp_input: SparseTensor) -> None:
         np.savez(file, **arrays)  # type: ignore[arg-type]
 
 
-def load(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
+def load(path: FilePath, *, max_bytes: int = _MAX_BYTES, on_host: bool = False) -> SparseTensor:
     """Reads what `save` wrote.
 
     Outside JAX's 64-bit mode, 64-bit floats are rounded, and integers that do not fit are refused.
@@ -103,6 +117,7 @@ def load(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
     Args:
         path: The file.
         max_bytes: A file that would unpack to more is refused. The default is 8 GiB.
+        on_host: Gives a tensor of NumPy arrays and starts no device, as a forked worker must.
 
     Examples:
         >>> jsparse.io.save("identity.jsparse", jsparse.eye(3, dtype=jnp.bfloat16))
@@ -113,12 +128,40 @@ def load(path: FilePath, *, max_bytes: int = _MAX_BYTES) -> SparseTensor:
         header = json.loads(arrays["header"].tobytes()) if "header.npy" in names else {}
         require_format(header, _FORMAT, _VERSION)
         if header["dtype"] in ("str", "bytes"):
-            values = cut_strings(arrays["values"].tobytes(), arrays["lengths"].tolist())
+            values = cut_strings(arrays["values"].tobytes(), arrays["lengths"].ravel().tolist())
             if header["dtype"] == "str":
                 values = np.fromiter(map(bytes.decode, values), object)
         else:
-            values = arrays["values"].view(jnp.dtype(header["dtype"]))
-        return SparseTensor(arrays["indices"], values, header["dense_shape"])
+            _require_numbers(dtype := jnp.dtype(header["dtype"]))
+            values = arrays["values"].view(dtype)
+        shape = as_shape(header["dense_shape"])
+        indices = _checked_indices(arrays["indices"], values, shape)
+        return stored_tensor(indices, values, shape, str(path), on_host)
+
+
+def _require_numbers(dtype: np.dtype) -> None:
+    is_number = jnp.issubdtype(dtype, jnp.number) and dtype.char not in "gGm"
+    if not (is_number or dtype == bool) or not dtype.isnative:
+        raise ValueError(f"its values have the dtype {dtype}, which JAX lacks.")
+
+
+def _checked_indices(indices: np.ndarray, values: np.ndarray, shape: Shape) -> np.ndarray:
+    if (
+        indices.dtype.kind not in "iu"
+        or values.ndim != 1
+        or indices.shape != (len(values), len(shape))
+    ):
+        raise ValueError(
+            f"indices {indices.dtype}{list(indices.shape)}, values {list(values.shape)} and shape "
+            f"{list(shape)} do not fit."
+        )
+    for axis, length in enumerate(shape):
+        if len(indices) and (largest := int(indices[:, axis].max())) >= length:
+            raise ValueError(
+                f"it has the coordinate {largest} on axis {axis} of the shape {shape}."
+            )
+    require_fit(indices, np.int64, "indices")
+    return np.maximum(indices, PADDING) if indices.dtype.kind == "i" else indices
 
 
 @contextlib.contextmanager

@@ -15,12 +15,12 @@ from jsparse.io.host import (
     encoded,
     exact_array,
     host_tensor,
-    narrowed,
     ragged_tensor,
     sorted_entries,
 )
 from jsparse.io.messages import messages
-from jsparse.io.strings import hash_bucket
+from jsparse.io.rounding import narrowed, rounded
+from jsparse.io.strings import Item, hash_bucket
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +33,15 @@ class FixedLenFeature:
         default_value: For a record with no values, broadcast to `shape`. Without it, such a
             record is an error.
         num_buckets: Turns strings or integers, the default too, into ids with `hash_bucket`.
+        padding: With `num_buckets`, the value that marks padding, such as a default of -1. Its id
+            is -1.
     """
 
     shape: Sequence[int]
     dtype: DTypeLike
     default_value: ArrayLike | None = None
     num_buckets: int | None = dataclasses.field(default=None, kw_only=True)
+    padding: Item | None = dataclasses.field(default=None, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +51,12 @@ class VarLenFeature:
     Args:
         dtype: `np.float32`, `np.int64` or `bytes`.
         num_buckets: Turns strings or integers into ids with `hash_bucket`.
+        padding: With `num_buckets`, the value that marks padding, such as -1. Its id is -1.
     """
 
     dtype: DTypeLike
     num_buckets: int | None = dataclasses.field(default=None, kw_only=True)
+    padding: Item | None = dataclasses.field(default=None, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +86,9 @@ def parse_example(
 ) -> dict[str, SparseTensor | np.ndarray]:
     """Parses a batch of `tf.train.Example` records, as `tf.io.parse_example` does.
 
-    Outside JAX's 64-bit mode integers become int32, and one that does not fit is refused.
+    Outside JAX's 64-bit mode integers become int32, and one that does not fit is refused. In a
+    `tf.train.SequenceExample`, a name that the context lacks is looked up in the feature lists,
+    and holds the values of all the steps in turn.
 
     Args:
         serialized: The records.
@@ -113,11 +120,11 @@ def parse_records(
         if isinstance(feature, SparseFeature):
             parsed[name] = _sparse(name, feature, columns, place)
         elif isinstance(feature, VarLenFeature):
-            lengths, values = columns[name]
-            parsed[name] = ragged_tensor(lengths, _hashed(values, feature), name)
+            lengths, values, positions = columns[name]
+            parsed[name] = ragged_tensor(lengths, _hashed(name, values, feature), name, positions)
         else:
             parsed[name] = narrowed(
-                _hashed(_dense(name, feature, columns[name], place), feature), name
+                _hashed(name, _dense(name, feature, columns[name], place), feature), name
             )
     return parsed
 
@@ -154,13 +161,21 @@ def _index_keys(feature: SparseFeature) -> list[str]:
     return [feature.index_key] if isinstance(feature.index_key, str) else list(feature.index_key)
 
 
-def _hashed(values: np.ndarray, feature: FixedLenFeature | VarLenFeature) -> np.ndarray:
-    return values if feature.num_buckets is None else hash_bucket(values, feature.num_buckets)
+def _hashed(name: str, values: np.ndarray, feature: FixedLenFeature | VarLenFeature) -> np.ndarray:
+    if feature.num_buckets is None:
+        if feature.padding is not None:
+            raise ValueError(f"`features[{name!r}]` has `padding`, which needs `num_buckets`.")
+        return values
+    if values.dtype.kind == "f":
+        raise TypeError(
+            f"`features[{name!r}]` holds floats, but `num_buckets` needs integers or strings."
+        )
+    return hash_bucket(values, feature.num_buckets, padding=feature.padding)
 
 
 def _dense(name: str, feature: FixedLenFeature, column: Column, place: Place) -> np.ndarray:
     shape = as_shape(feature.shape, f"features[{name!r}].shape")
-    (lengths, values), size = column, math.prod(shape)
+    (lengths, values, _), size = column, math.prod(shape)
     default = None if feature.default_value is None else _default(name, feature, values.dtype)
     is_whole = lengths == size
     if is_whole.all():
@@ -204,10 +219,10 @@ def _sparse(
     keys, sizes = _index_keys(feature), as_shape(np.atleast_1d(feature.size), "size")
     if len(keys) != len(sizes):
         raise ValueError(f"`features[{name!r}]` has {len(keys)} index keys but {len(sizes)} sizes.")
-    lengths, values = columns[feature.value_key]
+    lengths, values, _ = columns[feature.value_key]
     rows = np.repeat(np.arange(len(lengths)), lengths)
     for key, size in zip(keys, sizes, strict=True):
-        own_lengths, positions = columns[key]
+        own_lengths, positions, _ = columns[key]
         if (differs := own_lengths != lengths).any():
             record = int(differs.argmax())
             raise ValueError(
@@ -251,7 +266,8 @@ def _feature(name: str, value: ArrayLike | None) -> dict[str, object]:
     if array.dtype.kind in "biu" and int(array.max()) < 2**63:
         return {"int64": {"values": array.astype(np.int64).tolist()}}
     if jnp.issubdtype(array.dtype, jnp.floating):
-        return {"float32": {"values": array.astype(np.float32).view(np.uint32).tolist()}}
+        floats = rounded(array, np.float32, label, "Rescale it: a record holds only float32.")
+        return {"float32": {"values": floats.view(np.uint32).tolist()}}
     raise TypeError(
         f"`{label}` has dtype {array.dtype}, but a record holds only real floats, integers below "
         "2^63 and strings."

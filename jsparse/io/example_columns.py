@@ -1,4 +1,4 @@
-"""Decodes a batch of `tf.train.Example` records into one ragged column a feature.
+"""Decodes a batch of `tf.train.Example` or `SequenceExample` records into a column a feature.
 
 Protobuf decodes the values. `_decode_each` defines the result, and explains what is wrong with a
 record. `_decode_gathered` spares the Python calls for each record: a native loop puts the bytes
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jsparse._core.aliases import DTypeLike
-from jsparse.io.messages import messages
+from jsparse.io.messages import Message, messages
 from jsparse.kernels.shared.host_loops import HostLoop
 
 # From a record's number in the batch to how a message should name it.
@@ -39,6 +39,8 @@ _gather_lists = HostLoop(
 class Column(NamedTuple):
     lengths: np.ndarray
     values: np.ndarray
+    # Each value's place in its record, if a step without values leaves a gap.
+    positions: np.ndarray | None = None
 
 
 def decode_columns(
@@ -47,34 +49,54 @@ def decode_columns(
     """The named features, each of the given kind. A record that lacks one has length 0."""
     columns = _decode_gathered(records, kinds) or _decode_each(records, kinds, place)
     return {
-        name: Column(lengths, values.view(np.float32) if kinds[name] == "float32" else values)
-        for name, (lengths, values) in columns.items()
+        name: x._replace(values=x.values.view(np.float32)) if kinds[name] == "float32" else x
+        for name, x in columns.items()
     }
 
 
 def _decode_each(records: list[bytes], kinds: Mapping[str, str], place: Place) -> dict[str, Column]:
-    rows: dict[str, list[Sequence[int | bytes]]] = {name: [] for name in kinds}
+    rows: dict[str, list[list[int | bytes | None]]] = {name: [] for name in kinds}
     for number, record in enumerate(records):
-        try:
-            entries = messages().Example.FromString(record).features.entries
-        except messages().DecodeError:
-            raise ValueError(f"{place(number)} is not a tf.train.Example.") from None
-        features = {entry.key: entry.value for entry in entries}
+        if (steps := _steps_by_name(record)) is None:
+            raise ValueError(f"{place(number)} is not a tf.train.Example or SequenceExample.")
         for name, kind in kinds.items():
-            feature = features.get(name.encode())
-            found = None if feature is None else feature.WhichOneof("kind")
-            if found not in (None, kind):
-                raise ValueError(
-                    f"{place(number)} holds {name!r} as {found}, but `features` asks for {kind}."
-                )
-            rows[name].append(getattr(feature, kind).values[:] if found else [])
-    return {
-        name: Column(
-            np.fromiter(map(len, rows[name]), np.int64),
-            np.fromiter(itertools.chain.from_iterable(rows[name]), _KINDS[kind].dtype),
-        )
-        for name, kind in kinds.items()
-    }
+            row: list[int | bytes | None] = []
+            for feature in steps.get(name.encode(), ()):
+                if (found := feature.WhichOneof("kind")) not in (None, kind):
+                    raise ValueError(
+                        f"{place(number)} holds {name!r} as {found}, but `features` asks for "
+                        f"{kind}."
+                    )
+                # An empty step keeps its place, so that ids stay in step with their weights.
+                row += getattr(feature, kind).values[:] or [None]
+            while row and row[-1] is None:
+                row.pop()
+            rows[name].append(row)
+    return {name: _as_column(rows[name], _KINDS[kind].dtype) for name, kind in kinds.items()}
+
+
+def _steps_by_name(record: bytes) -> dict[bytes, Sequence[Message]] | None:
+    """Each feature list, and each feature as a list of one. None if this is another message."""
+    try:
+        example = messages().Example.FromString(record)
+    except messages().DecodeError:
+        return None
+    steps = {entry.key: entry.value.steps for entry in example.lists.entries}
+    steps.update((entry.key, [entry.value]) for entry in example.features.entries)
+    if not steps:  # Protobuf skips what it does not know, so most messages pass for empty ones.
+        size = example.ByteSize()
+        example.DiscardUnknownFields()
+        return steps if example.ByteSize() == size else None
+    return steps
+
+
+def _as_column(rows: list[list[int | bytes | None]], dtype: DTypeLike) -> Column:
+    positions = None
+    if any(None in row for row in rows):
+        positions = np.array([i for row in rows for i, x in enumerate(row) if x is not None])
+        rows = [[x for x in row if x is not None] for row in rows]
+    values = np.fromiter(itertools.chain.from_iterable(rows), dtype)
+    return Column(np.fromiter(map(len, rows), np.int64), values, positions)
 
 
 def _decode_gathered(records: list[bytes], kinds: Mapping[str, str]) -> dict[str, Column] | None:

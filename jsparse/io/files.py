@@ -12,15 +12,34 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any, Self
+
+from jsparse._core.extras import require
 
 FilePath = str | os.PathLike[str]
 
-# By suffix: the bytes that such a file starts with, and its opener.
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
+
+def _open_zlib(file: IO[bytes], mode: str) -> Any:
+    """Python has no file object for zlib, but Arrow's reader of gzip takes it too."""
+    if mode == "wb":
+        return _zlib_writer(file)
+    return require("pyarrow").CompressedInputStream(file, "gzip")
+
+
+@contextlib.contextmanager
+def _zlib_writer(file: IO[bytes]) -> Iterator[SimpleNamespace]:
+    compressor = zlib.compressobj()
+    yield SimpleNamespace(write=lambda data: file.write(compressor.compress(data)))
+    file.write(compressor.flush())
+
+
+# By suffix: the bytes that such a file can start with, and its opener.
+_COMPRESSIONS: dict[str, tuple[bytes | tuple[bytes, ...], Callable[..., Any]]] = {
     ".gz": (b"\x1f\x8b", lambda file, mode: gzip.GzipFile("", mode, 6, file, mtime=0)),
     ".bz2": (b"BZh", bz2.open),
     ".xz": (b"\xfd7zXZ", lzma.open),
+    ".zlib": ((b"x\x01", b"x\x5e", b"x\x9c", b"x\xda"), _open_zlib),
 }
 # What the libraries raise for a damaged file.
 _DAMAGE = (
@@ -37,7 +56,7 @@ _DAMAGE = (
 def decompressed(file: io.BufferedReader) -> IO[bytes]:
     """The contents of a file that may be compressed."""
     for magic, opener in _COMPRESSIONS.values():
-        if file.peek(len(magic)).startswith(magic):
+        if file.peek().startswith(magic):
             return io.BufferedReader(opener(file, "rb"), 2**16)
     return file
 

@@ -8,14 +8,15 @@ import numpy as np
 
 from jsparse._core.aliases import ArrayLike, ScipyMatrix
 from jsparse._core.checks import require_sparse
-from jsparse._core.indexing import all_in_range, is_concrete, require_fit
+from jsparse._core.indexing import all_in_range, is_concrete
 from jsparse._core.strings import as_bytes
 from jsparse._core.tensor import SparseTensor, holds_strings, require_strings
+from jsparse.io.rounding import narrowed, unrounded_with_gaps
 
 
 def host_array(data: ArrayLike, name: str) -> np.ndarray:
     """Numbers in the dtype that JAX would give them, but never truncated; strings as objects."""
-    return narrowed(exact_array(data, name), name)
+    return narrowed(unrounded_with_gaps(exact_array(data, name), name), name)
 
 
 def exact_array(data: ArrayLike, name: str) -> np.ndarray:
@@ -49,14 +50,6 @@ def refuse_rounded_integers(parts: Sequence[ArrayLike], joined: np.ndarray, name
         )
 
 
-def narrowed(array: np.ndarray, name: str) -> np.ndarray:
-    """The array in the dtype that JAX would give it. Raises if an integer does not fit."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if array.dtype.kind in "iu":
-        require_fit(array, dtype, name)
-    return array.astype(dtype, copy=False)
-
-
 def host_tensor(
     indices: np.ndarray, values: np.ndarray, shape: Sequence[int], name: str
 ) -> SparseTensor:
@@ -68,12 +61,23 @@ def host_tensor(
     return SparseTensor._unchecked(indices, narrowed(values, name), tuple(map(int, shape)))
 
 
-def ragged_tensor(lengths: np.ndarray, values: np.ndarray, name: str) -> SparseTensor:
-    """A `[len(lengths), longest]` tensor whose rows hold `values` in turn."""
+def stored_tensor(
+    indices: np.ndarray, values: np.ndarray, shape: Sequence[int], name: str, on_host: bool
+) -> SparseTensor:
+    """What a reader returns, once it has checked the coordinates."""
+    if on_host:
+        return host_tensor(indices, np.ascontiguousarray(values), shape, name)
+    return SparseTensor(indices, narrowed(values, name), shape)
+
+
+def ragged_tensor(
+    lengths: np.ndarray, values: np.ndarray, name: str, positions: np.ndarray | None = None
+) -> SparseTensor:
+    """A `[len(lengths), longest]` tensor whose rows hold `values` in turn, or at `positions`."""
     indices = np.empty((len(values), 2), np.int32)
     indices[:, 0] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    indices[:, 1] = positions_in_runs(lengths)
-    return host_tensor(indices, values, (len(lengths), lengths.max(initial=0)), name)
+    indices[:, 1] = positions_in_runs(lengths) if positions is None else positions
+    return host_tensor(indices, values, (len(lengths), indices[:, 1].max(initial=-1) + 1), name)
 
 
 def positions_in_runs(lengths: np.ndarray) -> np.ndarray:

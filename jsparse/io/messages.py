@@ -3,13 +3,21 @@
 import functools
 import types
 from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 from jsparse._core.extras import require
 
+# The classes are made at run time.
+Message: TypeAlias = Any
+
 # Each field is "[repeated | oneof] type name number".
 _SCHEMA = {
-    # tf.train.Example. A map is a repeated entry, and a float is kept as its bits.
-    "Example": ["Features features 1"],
+    # tf.train.Example, and with `lists` SequenceExample. A map is a repeated entry, and a float is
+    # kept as its bits.
+    "Example": ["Features features 1", "FeatureLists lists 2"],
+    "FeatureLists": ["repeated ListEntry entries 1"],
+    "ListEntry": ["bytes key 1", "FeatureList value 2"],
+    "FeatureList": ["repeated Feature steps 1"],
     "Features": ["repeated Entry entries 1"],
     "Entry": ["bytes key 1", "Feature value 2"],
     "Feature": ["oneof BytesList bytes 1", "oneof FloatList float32 2", "oneof Int64List int64 3"],

@@ -13,7 +13,9 @@ from jsparse._core.checks import as_size, require_choice
 from jsparse._core.indexing import PADDING
 from jsparse._core.strings import blank_like
 from jsparse._core.tensor import SparseTensor, as_shape
-from jsparse.io.host import host_array, host_entries, host_tensor, positions_in_runs
+from jsparse.io.columns import batchable, is_column
+from jsparse.io.host import exact_array, host_array, host_entries, host_tensor, positions_in_runs
+from jsparse.io.rounding import narrowed
 
 Rule = Literal["auto", "power_of_two"]
 Capacity = int | Rule | Mapping[str, int | Rule]
@@ -69,7 +71,8 @@ def pad_batch(
 
     Args:
         data: A tensor or array, or dicts and tuples of them, whose first axes run over the
-            examples. SciPy's and TensorFlow's sparse tensors count as tensors.
+            examples. SciPy's and TensorFlow's sparse tensors count as tensors, and so do columns
+            of lists, which are read by `from_arrow`.
         batch_size: The number of rows. By default, the number of examples.
         capacity: Each tensor's number of slots: an integer; "auto", its number of entries; or
             "power_of_two", that number rounded up. A dict gives each tensor's by its key.
@@ -103,6 +106,11 @@ def is_field(x: object) -> bool:
 
 def host_fields(data: PyTree) -> tuple[list[Field], TreeDef]:
     """The fields, each as `Entries` or a NumPy array, and the structure that holds them."""
+
+    def read(path: KeyPath, leaf: PyTree) -> PyTree:
+        return batchable(leaf, Field(path, None).name) if is_column(leaf) else leaf
+
+    data = jax.tree.map_with_path(read, data, is_leaf=is_field)
     leaves, structure = jax.tree.flatten_with_path(data, is_field)
     fields = []
     for path, leaf in leaves:
@@ -121,7 +129,7 @@ def as_entries(tensor: SparseTensor | ScipyMatrix, name: str) -> Entries:
             raise TypeError(f"`{name}` must be one sparse tensor, with indices [capacity, rank].")
         tensor = SparseTensor._unchecked(tensor.indices, tensor.values, shape)
         indices, values = host_entries(tensor, name)
-    return Entries(indices, host_array(values, name), shape)
+    return Entries(indices, narrowed(exact_array(values, name), name), shape)
 
 
 def count_examples(fields: list[Field]) -> int:

@@ -40,7 +40,8 @@ def batches(
 
     Args:
         data: A tensor or array, or dicts and tuples of them, whose first axes run over the
-            examples. SciPy's sparse arrays count as tensors.
+            examples. SciPy's sparse arrays count as tensors, and so do columns of lists, which are
+            read by `from_arrow`.
         batch_size: The number of rows in a batch. An epoch's last batch is padded to it.
         seed: Shuffles the examples, anew for each epoch. By default they keep their order.
         epochs: The number of passes over the data.

@@ -11,7 +11,7 @@ from jsparse._core.aliases import PyTree, TreeDef
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.example import Feature, VarLenFeature, parse_records
 from jsparse.io.files import FilePath
-from jsparse.io.host import host_array, ragged_tensor, refuse_rounded_integers
+from jsparse.io.host import host_array, positions_in_runs, ragged_tensor, refuse_rounded_integers
 from jsparse.io.padding import (
     Batch,
     Capacity,
@@ -42,7 +42,8 @@ def collate(
     """Stacks examples into one padded batch. It can be the `batch_fn` of a Grain dataset.
 
     Python lists become the rows of a `[batch_size, capacity]` tensor, in which None is an empty
-    row. Tensors are stacked into a tensor, and numbers, strings and arrays into an array.
+    row. A None inside a list is left out, as in `from_arrow`. Tensors are stacked into a tensor,
+    and numbers, strings and arrays into an array.
 
     Args:
         examples: Each is a value, or dicts and tuples of values, all with the same structure.
@@ -99,19 +100,33 @@ def _stacked_bags(column: tuple[PyTree, ...], name: str) -> Entries:
     bags: list[PyTree] = [[] if bag is None else bag for bag in column]
     if not all(isinstance(bag, list | tuple) or np.ndim(bag) == 1 for bag in bags):
         raise TypeError(f"`{name}` must be a list or a vector in every example.")
-    if vectors := [bag for bag in bags if hasattr(bag, "dtype")]:
-        parts = [bag for bag in bags if len(bag)] or vectors
-        refuse_rounded_integers(parts, values := np.concatenate(parts), name)
-        values = host_array(values, name)
+    lengths, positions = np.fromiter(map(len, bags), np.int64), None
+    if any(map(_has_gap, bags)):
+        positions = positions_in_runs(lengths)[[item is not None for bag in bags for item in bag]]
+        bags = [[x for x in bag if x is not None] if _has_gap(bag) else bag for bag in bags]
+        lengths = np.fromiter(map(len, bags), np.int64)
+    if any(hasattr(bag, "dtype") for bag in bags):
+        values = _joined(bags, name)
     else:
         items = list(itertools.chain.from_iterable(bags))
         values = host_array(items or np.zeros(0, np.int32), name)
     if values.ndim != 1:
         raise TypeError(f"`{name}` holds lists of lists. Pass an array, or a SparseTensor.")
-    tensor = ragged_tensor(np.fromiter(map(len, bags), np.int64), values, name)
+    tensor = ragged_tensor(lengths, values, name, positions)
     return Entries(
         np.asarray(tensor.indices), np.asarray(tensor.values), tensor.shape, is_ragged=True
     )
+
+
+def _has_gap(bag: PyTree) -> bool:
+    return getattr(bag, "dtype", object) == object and type(None) in map(type, bag)
+
+
+def _joined(vectors: list[PyTree], name: str) -> np.ndarray:
+    """An empty vector, which is float by default, does not make floats of the others' ids."""
+    parts = [x for x in vectors if len(x)] or [x for x in vectors if hasattr(x, "dtype")]
+    refuse_rounded_integers(parts, values := np.concatenate(parts), name)
+    return host_array(values, name)
 
 
 def _stacked_tensors(column: tuple[PyTree, ...], is_ragged: bool, name: str) -> Entries:
@@ -123,7 +138,7 @@ def _stacked_tensors(column: tuple[PyTree, ...], is_ragged: bool, name: str) -> 
     rows = np.repeat(np.arange(len(parts)), [len(part.values) for part in parts])
     indices = np.column_stack([rows, np.concatenate([part.indices for part in parts])])
     shape = map(max, zip(*(part.shape for part in parts), strict=True))
-    values = np.concatenate([part.values for part in parts])
+    values = _joined([part.values for part in parts], name)
     return Entries(indices, values, (len(parts), *shape), is_ragged)
 
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import TypeAlias, cast, overload
 
 import jax
@@ -15,25 +14,34 @@ from jsparse._core.extras import require
 from jsparse._core.indexing import PADDING
 from jsparse._core.strings import as_bytes
 from jsparse._core.tensor import SparseTensor
+from jsparse.io.arrow import as_arrow, as_chunks, flat_and_shape, nan_as_null
 from jsparse.io.host import host_tensor, positions_in_runs, require_concrete
+from jsparse.io.rounding import are_whole
 from jsparse.kernels.fingerprint.strings import fingerprint64
 
 # Strings or integers: in lists, or in an array of NumPy, pandas, Polars or Arrow.
 Items: TypeAlias = ArrayLike | Sequence[object]
+Item: TypeAlias = int | str | bytes
 
 
 @overload
-def hash_bucket(input: Items, num_buckets: int) -> np.ndarray: ...
+def hash_bucket(input: Items, num_buckets: int, *, padding: Item | None = None) -> np.ndarray: ...
 @overload
-def hash_bucket(input: SparseTensor, num_buckets: int) -> SparseTensor: ...
-def hash_bucket(input: SparseTensor | Items, num_buckets: int) -> SparseTensor | np.ndarray:
+def hash_bucket(
+    input: SparseTensor, num_buckets: int, *, padding: Item | None = None
+) -> SparseTensor: ...
+def hash_bucket(
+    input: SparseTensor | Items, num_buckets: int, *, padding: Item | None = None
+) -> SparseTensor | np.ndarray:
     """Hashes strings to ids, bit for bit as `tf.strings.to_hash_bucket_fast` does.
 
     Args:
-        input: Text or bytes, as lists, a NumPy, pandas or Arrow array, or a `SparseTensor`. An
-            integer counts as its decimal string, as in Keras's `Hashing`. None, NaN and null
-            give -1, which is padding.
+        input: Text or bytes, as lists, a NumPy, pandas, Polars or Arrow array, or a
+            `SparseTensor`. A whole number counts as its decimal string, as in Keras's `Hashing`.
+            None, NaN and null give -1, which is padding.
         num_buckets: The number of ids.
+        padding: An item that gives -1 too. Pass -1 for padded ids, and "" for padded strings.
+            By default these are hashed like any other, as in TensorFlow.
 
     Returns:
         A NumPy array of the same shape, or a `SparseTensor` with the same slots. The ids are
@@ -42,14 +50,16 @@ def hash_bucket(input: SparseTensor | Items, num_buckets: int) -> SparseTensor |
     Examples:
         >>> jsparse.io.hash_bucket(["Hello", "TensorFlow", "2.x", None], 3).tolist()
         [0, 2, 2, -1]
+        >>> jsparse.io.hash_bucket([[5, -1, -1]], 1000, padding=-1).tolist()
+        [[971, -1, -1]]
     """
     dtype = id_dtype(num_buckets, "num_buckets")
 
     def hash_items(items: np.ndarray | ArrowArray) -> np.ndarray:
-        if isinstance(items, np.ndarray) and items.dtype == object:
+        if padding is None and isinstance(items, np.ndarray) and items.dtype == object:
             with contextlib.suppress(TypeError):  # Not all are strings.
                 return _remainders(fingerprint64(items), num_buckets, dtype)
-        strings = as_arrow_bytes(items, "input")
+        strings = as_tokens(items, "input", padding)
         ids = _remainders(fingerprint64(strings), num_buckets, dtype)
         if strings.null_count:
             ids[np.asarray(strings.is_null())] = PADDING
@@ -72,7 +82,8 @@ def string_split(input: Items, sep: str | bytes | None = None, maxsplit: int = -
         input: Text or bytes, of any shape. None, NaN and null give no tokens.
         sep: The separator, around which tokens may be empty. By default, runs of ASCII
             whitespace, which give no empty tokens.
-        maxsplit: The most splits in one string, or -1 for no limit.
+        maxsplit: The most splits in one string, or -1 for no limit. What follows the last one is a
+            token even if it is empty, and with 0 the whole string is.
 
     Returns:
         A tensor of strings with one more axis, as long as the longest row.
@@ -88,21 +99,36 @@ def string_split(input: Items, sep: str | bytes | None = None, maxsplit: int = -
 
     def split(string: object) -> Sequence[str | bytes]:
         if isinstance(string, str):  # As bytes, because text has more kinds of whitespace.
-            return list(map(bytes.decode, string.encode().split(separator, maxsplit)))
+            return list(map(bytes.decode, _split(string.encode(), separator, maxsplit)))
         if isinstance(string, bytes):
-            return string.split(separator, maxsplit)
+            return _split(string, separator, maxsplit)
         if string is None or (isinstance(string, float) and np.isnan(string)):
             return []
         raise TypeError(f"`input` must hold strings, but holds {string!r}.")
 
     items, shape = flatten_items(input)
-    rows = list(map(split, items.tolist()))
+    rows = list(map(split, items.tolist() if isinstance(items, np.ndarray) else items.to_pylist()))
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     tokens = np.fromiter(itertools.chain.from_iterable(rows), object, lengths.sum())
     owners = np.repeat(np.arange(len(rows)), lengths)
     leading = np.unravel_index(owners, shape) if shape else ()
     indices = np.stack([*leading, positions_in_runs(lengths)], axis=1)
     return host_tensor(indices, tokens, (*shape, lengths.max(initial=0)), "input")
+
+
+def _split(string: bytes, separator: bytes | None, maxsplit: int) -> list[bytes]:
+    if maxsplit == 0:
+        return [string]
+    tokens = string.split(separator, maxsplit)
+    if separator is None and len(tokens) == maxsplit and string[-1:].isspace():
+        tokens.append(b"")  # Python drops this one, and TensorFlow keeps it.
+    return tokens
+
+
+def as_token(item: Item, name: str) -> bytes:
+    if isinstance(item, bool) or not isinstance(item, Item | np.integer):
+        raise TypeError(f"`{name}` is {item!r}, but must be an integer or a string, such as -1.")
+    return item if isinstance(item, bytes) else str(item).encode()
 
 
 def id_dtype(num_ids: int, name: str) -> np.dtype:
@@ -132,51 +158,40 @@ def map_items(
 def flatten_items(input: Items) -> tuple[np.ndarray | ArrowArray, Shape]:
     """The items as a NumPy or Arrow vector, and their shape."""
     require_concrete("input", input)
+    if isinstance(input, np.ma.MaskedArray):
+        return as_chunks(input.ravel(), "input"), input.shape
     if hasattr(input, "null_count") or hasattr(input, "isna"):  # Arrow, Polars or pandas.
         if len(getattr(input, "shape", ())) < 2:
-            column = as_arrow(input, "input")
-            return column, (len(column),)
-        input = np.asarray(input, object)
+            return flat_and_shape(input, "input")
+        # Polars would join a table's columns as floats.
+        input = np.asarray(input.rows() if hasattr(input, "rows") else input, object)
     array = np.asarray(input, None if hasattr(input, "dtype") else object)
     return (array.astype(object) if array.dtype.kind in "SUT" else array).ravel(), array.shape
 
 
-def as_arrow(column: ArrowArray | ArrayLike, name: str) -> ArrowArray:
-    """One Arrow array, with NaN in pandas and lists as null."""
+def as_tokens(items: Items, name: str, padding: Item | None = None) -> ArrowArray:
+    """Strings, or the decimal strings of integers, as `large_binary` with nulls for padding."""
     pa = require("pyarrow")
-    if isinstance(column, str | bytes | Mapping) or len(getattr(column, "shape", ())) > 1:
-        raise TypeError(f"`{name}` must be one column, but is a {type(column).__name__}.")
-    try:
-        if not isinstance(column, pa.Array | pa.ChunkedArray):
-            column = _converted_to_arrow(pa, column)
-    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
-        raise TypeError(
-            f"`{name}` must be one column of items of one type, with integers that fit in 64 "
-            f"bits, but Arrow cannot convert this {type(column).__name__}: {error}"
-        ) from None
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-
-
-def _converted_to_arrow(pa: ModuleType, column: ArrowArray | ArrayLike) -> ArrowArray:
-    try:
-        return pa.array(column, from_pandas=True)
-    except OverflowError:  # Arrow takes Python's integers for signed ones.
-        return pa.array(column, pa.uint64(), from_pandas=True)
-
-
-def as_arrow_bytes(items: np.ndarray | ArrowArray, name: str) -> ArrowArray:
-    """Strings, or the decimal strings of integers, as an Arrow array of `large_binary`."""
-    pa = require("pyarrow")
-    column = as_arrow(items, name)
+    column = nan_as_null(as_arrow(items, name))
     if column.null_count == len(column):
         return pa.nulls(len(column), pa.large_binary())
+    if pa.types.is_floating(column.type) and are_whole(column.drop_null().to_numpy()):
+        column = column.cast(pa.int64())  # pandas makes floats of integers with gaps.
     if pa.types.is_integer(column.type):
         column = column.cast(pa.large_string())
     if not any(word in str(column.type).partition("<")[0] for word in ("string", "binary")):
-        raise TypeError(
-            f"`{name}` must hold strings or integers, but holds {column.type}. For ragged lists "
-            "use jsparse.io.from_arrow; in pandas, keep integers with gaps as dtype 'Int64'."
+        remedy = (
+            "Read lists, structs and maps with jsparse.io.from_arrow."
+            if pa.types.is_nested(column.type)
+            else "Floats lose large ids: in pandas, read such a column with dtype='Int64' or str."
+            if pa.types.is_floating(column.type)
+            else "Cast it to strings."
         )
-    return column.cast(pa.large_binary())
+        raise TypeError(
+            f"`{name}` must hold strings or integers, but holds {column.type}. {remedy}"
+        )
+    tokens = column.cast(pa.large_binary())
+    if padding is None:
+        return tokens
+    compute = require("pyarrow.compute")
+    return compute.if_else(compute.equal(tokens, as_token(padding, "padding")), None, tokens)

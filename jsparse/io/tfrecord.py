@@ -14,7 +14,7 @@ MAX_RECORD_BYTES = 2**28
 def read_tfrecord(
     paths: FilePath | Iterable[FilePath], *, max_record_bytes: int = MAX_RECORD_BYTES
 ) -> Iterator[bytes]:
-    """Streams the records of TFRecord files, plain or gzip, and checks their checksums.
+    """Streams the records of TFRecord files, plain or compressed, and checks their checksums.
 
     A damaged or cut record raises `ValueError`, which names the file and the record, from 0.
 
@@ -56,7 +56,7 @@ def _read_file(path: FilePath, max_record_bytes: int) -> Iterator[bytes]:
                     "the file is cut short."
                     if len(header) < _HEADER.size
                     else "the checksum of its length is wrong. The file is damaged, or is not a "
-                    "TFRecord file, plain or gzip."
+                    "TFRecord file, plain, gzip or zlib."
                 )
             if length > max_record_bytes:
                 raise ValueError(
@@ -72,7 +72,9 @@ def _read_file(path: FilePath, max_record_bytes: int) -> Iterator[bytes]:
 
 
 def write_tfrecord(path: FilePath, records: Iterable[bytes]) -> None:
-    """Streams records to a TFRecord file, all or nothing. A suffix of .gz compresses it.
+    """Streams records to a TFRecord file, all or nothing.
+
+    A suffix of .gz or .zlib compresses it, as TensorFlow's "GZIP" or "ZLIB" does.
 
     Examples:
         >>> jsparse.io.write_tfrecord("a.tfrecord", map(jsparse.io.serialize_example, [{"y": 1}]))

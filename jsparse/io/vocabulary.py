@@ -1,5 +1,6 @@
 """A fixed numbering of strings, with hash buckets for the rest."""
 
+import functools
 import itertools
 import json
 from pathlib import Path
@@ -12,11 +13,13 @@ from jsparse._core.checks import as_size
 from jsparse._core.extras import require
 from jsparse._core.indexing import PADDING
 from jsparse._core.tensor import SparseTensor
+from jsparse.io.arrow import as_chunks, holds_lists, unnested
 from jsparse.io.files import FilePath, naming, replacing, require_format
 from jsparse.io.host import host_entries
 from jsparse.io.strings import (
+    Item,
     Items,
-    as_arrow_bytes,
+    as_tokens,
     flatten_items,
     hash_bucket,
     id_dtype,
@@ -48,7 +51,7 @@ class Vocabulary:
         items, shape = flatten_items(tokens)
         if len(shape) != 1:
             raise TypeError(f"`tokens` must be a list or a vector, but has shape {shape}.")
-        self._tokens = tuple(as_arrow_bytes(items, "tokens").to_pylist())
+        self._tokens = tuple(as_tokens(items, "tokens").to_pylist())
         self._num_oov_buckets = as_size(num_oov_buckets, "num_oov_buckets")
         self._ids = dict(zip(self._tokens, itertools.count()))
         if None in self._ids:
@@ -68,8 +71,11 @@ class Vocabulary:
         max_tokens: int | None = None,
         min_count: int = 1,
         num_oov_buckets: int = 1,
+        padding: Item | None = None,
     ) -> Self:
-        """The tokens of an array or `SparseTensor`, commonest first, and ties in byte order.
+        """The tokens of an array, lists or a tensor, commonest first, and ties in byte order.
+
+        Missing values are not counted, and nor is the item `padding`, such as -1.
 
         Examples:
             >>> jsparse.io.Vocabulary.from_data(["c", "b", "a", "b"], max_tokens=2).tokens
@@ -77,7 +83,10 @@ class Vocabulary:
         """
         if isinstance(input, SparseTensor):
             _, input = host_entries(input, "input")
-        strings = as_arrow_bytes(flatten_items(input)[0], "input").drop_null()
+        items = as_chunks(flatten_items(input)[0], "input")
+        while holds_lists(items):
+            _, items = unnested(items)
+        strings = as_tokens(items, "input", padding).drop_null()
         counted = require("pyarrow").Table.from_struct_array(strings.value_counts())
         counted = counted.filter(counted["counts"].to_numpy() >= min_count)
         tokens = counted.sort_by([("counts", "descending"), ("values", "ascending")])["values"]
@@ -101,15 +110,22 @@ class Vocabulary:
         return f"Vocabulary({len(self._tokens)} tokens, num_oov_buckets={self._num_oov_buckets})"
 
     @overload
-    def lookup(self, input: Items) -> np.ndarray: ...
+    def lookup(self, input: Items, *, padding: Item | None = None) -> np.ndarray: ...
     @overload
-    def lookup(self, input: SparseTensor) -> SparseTensor: ...
-    def lookup(self, input: SparseTensor | Items) -> SparseTensor | np.ndarray:
-        """The ids of these tokens. It takes and gives the same kinds of array as `hash_bucket`."""
-        return map_items(self._lookup_items, input)
+    def lookup(self, input: SparseTensor, *, padding: Item | None = None) -> SparseTensor: ...
+    def lookup(
+        self, input: SparseTensor | Items, *, padding: Item | None = None
+    ) -> SparseTensor | np.ndarray:
+        """The ids of these tokens. The arrays and `padding` are as in `hash_bucket`.
 
-    def _lookup_items(self, items: np.ndarray | ArrowArray) -> np.ndarray:
-        encoded = as_arrow_bytes(items, "input").dictionary_encode()
+        Examples:
+            >>> jsparse.io.Vocabulary([5, 8]).lookup([[8, 6, -1]], padding=-1).tolist()
+            [[1, 2, -1]]
+        """
+        return map_items(functools.partial(self._lookup_items, padding=padding), input)
+
+    def _lookup_items(self, items: np.ndarray | ArrowArray, padding: Item | None) -> np.ndarray:
+        encoded = as_tokens(items, "input", padding).dictionary_encode()
         distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
         found = map(self._ids.get, distinct, itertools.repeat(PADDING))
         ids = np.full(len(distinct) + 1, PADDING, id_dtype(len(self) or 1, "len(vocabulary)"))

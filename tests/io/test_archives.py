@@ -113,6 +113,35 @@ def test_archives_that_are_refused_unread(read, tmp_path):
         read(path)
 
 
+def test_small_files_that_claim_much_are_refused(tmp_path):
+    path, size = tmp_path / "a.npz", 2**31 - 2
+    np.savez(path, format="dia", shape=[size, size], data=[[1.0]], offsets=[0])
+    with pytest.raises(ValueError, match=r"a\.npz.*diagonals.*max_bytes"):
+        io.read_npz(path)
+    np.savez(path, format="bsr", shape=[2, 2], data=np.ones((1, 0, 0)), indices=[0], indptr=[0, 1])
+    with pytest.raises(ValueError, match=r"a\.npz.*blocks are empty"):
+        io.read_npz(path)
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "arrays", "message"),
+    [
+        ("bytes", {"lengths": np.zeros((2**40, 0), int)}, "do not add up"),
+        ("S4", {}, "JAX lacks"),
+        ("float32", {"indices": [[2**32]]}, "coordinate 4294967296"),
+        ("float32", {"indices": [[0.5]]}, "do not fit"),
+        ("int16", {}, "do not fit"),
+    ],
+)
+def test_arrays_that_disagree_are_refused(dtype, arrays, message, on_host, tmp_path):
+    header = {"format": "jsparse.SparseTensor", "version": 1, "dense_shape": [3], "dtype": dtype}
+    sound = {"header": np.uint8([*json.dumps(header).encode()]), "values": np.zeros(4, np.uint8)}
+    np.savez(tmp_path / "a.npz", **sound | {"indices": [[0]]} | arrays)
+    with pytest.raises(ValueError, match=rf"a\.npz.*{message}"):
+        io.load(tmp_path / "a.npz", on_host=on_host)
+
+
 @pytest.mark.parametrize("offsets", [[0, 99, 1], [0, 99, 0]])
 def test_offsets_out_of_order_are_refused(offsets, tmp_path):
     np.savez(tmp_path / "a.npz", format="csr", shape=[2, 2], data=[1], indices=[0], indptr=offsets)

@@ -50,6 +50,37 @@ def test_a_sparse_feature_is_sorted():
     assert x.indices.tolist() == [[1, 0, 9], [1, 1, 0], [1, 1, 2]]
 
 
+def test_padding_stays_padding_when_it_is_hashed():
+    parsed = parse(
+        [{"id": -5, "bag": [-5, -1]}, {}],
+        id=FixedLenFeature([], int, -1, num_buckets=1000, padding=-1),
+        bag=VarLenFeature(int, num_buckets=1000, padding=-1),
+    )
+    assert parsed["id"].tolist() == parsed["bag"].values.tolist() == [816, -1]
+
+
+def test_feature_lists_of_a_sequence_example():
+    # By TensorFlow: the context {"user": 3}, and the feature lists {"ids": [[7], [], [2, 5]]}.
+    record = bytes.fromhex(
+        "0a0f0a0d0a047573657212051a030a0103"
+        "121c0a1a0a0369647312130a051a030a01070a021a000a061a040a020205"
+    )
+    features = {"ids": VarLenFeature(int), "user": FixedLenFeature([], int)}
+    parsed = io.parse_example([record, io.serialize_example({"ids": 9, "user": 4})], features)
+    assert parsed["user"].tolist() == [3, 4] and parsed["ids"].values.tolist() == [7, 2, 5, 9]
+    assert parsed["ids"].indices.tolist() == [[0, 0], [0, 2], [0, 3], [1, 0]]
+    dense = io.parse_example([record], {"ids": FixedLenFeature([3], int, 0)})["ids"]
+    assert dense.tolist() == [[7, 2, 5]]
+    with pytest.raises(ValueError, match="holds 'ids' as int64"):
+        io.parse_example([record], {"ids": VarLenFeature(float)})
+
+
+def test_another_message_is_no_empty_example():
+    tensor_proto = bytes.fromhex("080912041202080122080400000000000000")
+    with pytest.raises(ValueError, match=r"Record 1 .* is not a tf\.train\.Example"):
+        io.parse_example([b"", tensor_proto], {"ids": VarLenFeature(int)})
+
+
 def test_no_records():
     parsed = parse([], x=VarLenFeature(int), y=FixedLenFeature([2], bytes))
     assert parsed["x"].shape == (0, 0) and parsed["y"].shape == (0, 2)

@@ -44,18 +44,21 @@ def test_a_missing_line_end_is_pointed_out(tmp_path):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("form", [scipy.sparse.coo_array, np.array])
 @pytest.mark.parametrize(
     ("field", "symmetry", "matrix"),
     [
-        ("real", "symmetric", [[1.5, 2], [2, 0]]),
-        ("integer", "skew-symmetric", [[0, 2], [-2, 0]]),
+        ("real", "symmetric", [[1.5, 2, 3], [2, 0, 4], [3, 4, 5]]),
+        ("integer", "skew-symmetric", [[0, 2, 3], [-2, 0, 4], [-3, -4, 0]]),
         ("complex", "hermitian", [[1, 2 + 1j], [2 - 1j, 0]]),
         ("pattern", "general", [[0.0, 1], [1, 1]]),
         ("real", "general", np.zeros((2, 2))),
+        ("integer", "general", [[1, 0, 16777217], [4, 5, 0]]),
     ],
 )
-def test_what_scipy_writes(field, symmetry, matrix, tmp_path):
-    scipy.io.mmwrite(tmp_path / "a.mtx", scipy.sparse.coo_array(matrix), "", field, None, symmetry)
+def test_what_scipy_writes(field, symmetry, matrix, form, tmp_path):
+    field = "real" if (field, form) == ("pattern", np.array) else field
+    scipy.io.mmwrite(tmp_path / "a.mtx", form(matrix), "", field, None, symmetry)
     tensor = io.read_matrix_market(tmp_path / "a.mtx")
     assert tensor.dtype.kind == np.asarray(matrix).dtype.kind
     np.testing.assert_array_equal(dense_of(tensor), matrix)
@@ -82,7 +85,9 @@ def test_scipy_reads_what_is_written(dtype, rng, tmp_path):
         (CLEAN.replace(b"2 3 2", b"2 3 3000000000"), "line 2 .*limits"),
         (CLEAN.replace(b"general\n2", b"symmetric\n3"), "different triangles"),
         (CLEAN.replace(b"general", b"symmetric"), "square"),
-        (CLEAN.replace(b"coordinate", b"array"), "dense"),
+        (CLEAN.replace(b"coordinate", b"array"), "line 2 .*rows and columns"),
+        (b"%%MatrixMarket matrix array real general\n40000 40000\n1\n", "cut short after 1"),
+        (b"%%MatrixMarket matrix array unsigned-integer skew-symmetric\n2 2\n1\n", "negative"),
         (CLEAN.decode().encode("utf-16"), "line 1 .*not UTF-8"),
         (gzip.compress(CLEAN, mtime=0)[:-9], "ended before"),
         (b"", "must start with"),
@@ -104,6 +109,14 @@ def test_damage_raises_or_reads_as_the_text_now_says(damage, tmp_path):
         lines = content.decode(errors="replace").splitlines()[-2:]
         numbers = np.array([list(map(float, line.split("%")[0].split())) for line in lines if line])
         np.testing.assert_allclose(np.asarray(tensor.values)[-len(numbers) :], numbers[:, 2], 1e-6)
+
+
+@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_every_compression_makes_a_round_trip(suffix, library, tmp_path):
+    path, tensor = tmp_path / f"a.mtx.{suffix}", read(tmp_path, CLEAN)
+    io.write_matrix_market(path, tensor)
+    assert library.decompress(path.read_bytes()).startswith(b"%%MatrixMarket")
+    assert dense_of(io.read_matrix_market(path)).tolist() == [[0, 0, 15], [-2, 0, 0]]
 
 
 def test_only_matrices_of_numbers_are_written(tmp_path):

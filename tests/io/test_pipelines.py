@@ -31,7 +31,7 @@ def test_inside_grain():
     assert_holds_the_examples(list(grain.MapDataset.source(source).to_iter_dataset()))
 
 
-@pytest.mark.parametrize(("name", "compression"), [("a", ""), ("a.gz", "GZIP")])
+@pytest.mark.parametrize(("name", "compression"), [("a", ""), ("a.gz", "GZIP"), ("a.zlib", "ZLIB")])
 def test_tf_data_reads_our_records_and_feeds_our_batches(name, compression, tmp_path):
     tf = pytest.importorskip("tensorflow")
     io.write_tfrecord(tmp_path / name, map(io.serialize_example, EXAMPLES))

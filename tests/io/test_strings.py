@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import jax
@@ -49,6 +48,46 @@ def test_missing_values_become_padding():
     assert io.hash_bucket(pd.Series([np.nan]), 1000).tolist() == [-1]
 
 
+@pytest.mark.parametrize(
+    "container",
+    [
+        list,
+        np.int8,
+        np.float64,
+        jax.numpy.array,
+        pd.DataFrame,
+        lambda x: pa.array(x, pa.list_(pa.int64(), 3)),
+        lambda x: np.array(x).astype(str),
+    ],
+)
+def test_padding_stays_padding(container):
+    padded, vocabulary = container([[-5, -1, -1]]), io.Vocabulary([7, -5])
+    assert io.hash_bucket(padded, 1000, padding=-1).tolist() == [[816, -1, -1]]
+    assert io.hash_bucket(padded, 1000).tolist() == [[816, 430, 430]]
+    assert vocabulary.lookup(padded, padding=-1).tolist() == [[1, -1, -1]]
+    assert io.Vocabulary.from_data(padded, padding=-1).tokens == (b"-5",)
+
+
+def test_padding_in_strings_columns_and_masks():
+    assert io.hash_bucket(["a", "", None], 1000, padding="").tolist() == [939, -1, -1]
+    assert io.hash_bucket(np.ma.masked_less([[-5, -9]], -5), 1000).tolist() == [[816, -1]]
+    assert io.from_arrow([[-5, -1]], num_buckets=1000, padding=-1).values.tolist() == [816, -1]
+    ids = io.from_arrow([["a", ""]], vocabulary=io.Vocabulary(["a"]), padding="")
+    assert ids.values.tolist() == [0, -1]
+    with pytest.raises(TypeError, match="`padding` is True"):
+        io.hash_bucket([1], 9, padding=True)
+
+
+def test_padding_is_not_crossed():
+    ids, other = np.int32([[4, -1], [-1, 0]]), np.uint8([[255], [3]])
+    plain = jsparse.cross_hashed([ids, other], 1000).values
+    run = jax.jit(lambda *inputs: jsparse.cross_hashed(inputs, 1000, padding=-1))
+    assert run(ids, other).values.tolist() == [plain[0], -1, -1, plain[3]]
+    words = jsparse.cross([[["a", ""], ["", "b"]], other], padding="")
+    assert words.values.tolist() == ["a_X_255", "b_X_3"]
+    assert words.indices.tolist() == [[0, 0], [1, 0]]
+
+
 def test_hashing_keeps_shapes_and_slots():
     assert io.hash_bucket("a", 1000).shape == ()
     assert io.hash_bucket([[], []], 1000).shape == (2, 0)
@@ -63,6 +102,7 @@ def test_hashing_keeps_shapes_and_slots():
         (["a"], 0, "from 1"),
         (["a"], 2**31 + 1, "64-bit mode"),
         ([1.5], 9, "strings or integers"),
+        (np.float32([2**24]), 9, "Floats lose large ids"),
         (["a", 1], 9, "one type"),
         ([2**64], 9, "fit in 64 bits"),
         ([["a"], ["b", "c"]], 9, "from_arrow"),
@@ -85,6 +125,10 @@ def test_traced_input_is_refused():
         (["a,,b,", ""], {"sep": ","}, [["a", "", "b", ""], [""]]),
         ([b"a<>b<>c\0"], {"sep": "<>", "maxsplit": 1}, [[b"a", b"b<>c\0"]]),
         (pa.array(["a b", None]), {"sep": ""}, [["a", "b"], []]),
+        # As TensorFlow gives them, but for the last, after which it adds an empty token.
+        (["a ", " a b ", " ", "a"], {"maxsplit": 1}, [["a", ""], ["a", "b "], [], ["a"]]),
+        (["a,b,", "a,"], {"sep": ",", "maxsplit": 2}, [["a", "b", ""], ["a", ""]]),
+        ([" a ", ""], {"maxsplit": 0}, [[" a "], [""]]),
     ],
 )
 def test_split(strings, options, rows):
@@ -104,16 +148,3 @@ def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match=r"pyarrow.*jsparse\[io\]"):
         io.from_arrow([[1]])
-
-
-def test_a_pipeline_starts_no_back_end_and_the_import_needs_no_extra():
-    program = """
-import sys, jax
-from jsparse import io
-assert not {"pyarrow", "sklearn", "farmhash", "google_crc32c", "tensorflow"} & set(sys.modules)
-jax.config.update("jax_platforms", "none_such")
-record = io.serialize_example({"words": ["a"]})
-io.pad_batch(io.parse_example([record], {"words": io.VarLenFeature(bytes, num_buckets=9)}))
-io.batches(io.hash_bucket(io.string_split(["a b"]), 9), 2)[0], io.collate([[1]])
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,6 +1,7 @@
 import gzip
 import struct
 import tracemalloc
+import zlib
 
 import pytest
 
@@ -12,10 +13,19 @@ RECORDS = [b"one", b"", b"three" * 9]
 
 def test_writes_the_bytes_that_tensorflow_wrote(fixtures, tmp_path):
     original = fixtures / "by_tensorflow.tfrecord"
-    for name in ("plain", "packed.gz"):
+    for name in ("plain", "packed.gz", "packed.zlib"):
         io.write_tfrecord(tmp_path / name, io.read_tfrecord(original))
     assert (tmp_path / "plain").read_bytes() == original.read_bytes()
     assert gzip.decompress((tmp_path / "packed.gz").read_bytes()) == original.read_bytes()
+    assert zlib.decompress((tmp_path / "packed.zlib").read_bytes()) == original.read_bytes()
+
+
+@pytest.mark.parametrize("level", [1, 3, 6, 9])
+def test_zlib_is_told_by_content(level, tmp_path):
+    records = [bytes(0x9C78), *RECORDS]  # The first length starts as a zlib file does.
+    io.write_tfrecord(tmp_path / "a", records)
+    (tmp_path / "b").write_bytes(zlib.compress((tmp_path / "a").read_bytes(), level))
+    assert list(io.read_tfrecord([tmp_path / "a", tmp_path / "b"])) == records * 2
 
 
 def test_gzip_is_told_by_content(tmp_path):
@@ -27,7 +37,7 @@ def test_gzip_is_told_by_content(tmp_path):
     assert list(io.read_tfrecord(sorted(tmp_path.iterdir()))) == lookalike + RECORDS
 
 
-@pytest.mark.parametrize("name", ["data", "data.gz"])
+@pytest.mark.parametrize("name", ["data", "data.gz", "data.zlib"])
 def test_damage_never_yields_a_wrong_record(name, damage, tmp_path):
     path = tmp_path / name
     io.write_tfrecord(path, RECORDS)

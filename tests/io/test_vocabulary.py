@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from jsparse import io
@@ -23,6 +24,12 @@ def test_counting_leaves_out_padding_and_rare_tokens():
     assert io.Vocabulary.from_data(words).tokens == (b"c", b"b", b"a", b"d")
     assert io.Vocabulary.from_data(words, min_count=2).tokens == (b"c", b"b")
     assert io.Vocabulary.from_data([None]).tokens == ()
+
+
+@pytest.mark.parametrize("container", [list, pa.array, lambda x: pa.chunked_array([x, x])])
+def test_counting_in_lists_of_64_bit_ids(container):
+    lists = container([[2**60 + 1, None, 7], None, [2**60 + 1]])
+    assert io.Vocabulary.from_data(lists).tokens == (b"%d" % (2**60 + 1), b"7")
 
 
 @pytest.mark.parametrize(

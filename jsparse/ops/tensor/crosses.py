@@ -1,6 +1,7 @@
 """Feature crosses: for each example, every combination of one value from each input."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -47,7 +48,10 @@ class _Feature(NamedTuple):
 
 
 def cross(
-    inputs: Sequence[SparseTensor | ArrayLike], separator: str | bytes | None = None
+    inputs: Sequence[SparseTensor | ArrayLike],
+    separator: str | bytes | None = None,
+    *,
+    padding: int | str | bytes | None = None,
 ) -> SparseTensor:
     """Joins, for each row, every combination of one value from each input. Runs on the host.
 
@@ -56,6 +60,7 @@ def cross(
     Args:
         inputs: `[batch, length]` tensors or dense arrays, of strings or integers.
         separator: What stands between the values; "_X_" by default.
+        padding: The value that marks padding, such as -1 or "". Combinations with it are left out.
 
     Returns:
         Left-packed strings, which are `bytes` if any input holds those.
@@ -73,6 +78,11 @@ def cross(
         decode(_spelled(feature.values), picked + 1).tolist()
         for feature, picked in zip(features, slots, strict=True)
     ]
+    if padding is not None:
+        is_kept = np.asarray(~_has_padding(features, slots, padding))
+        indices = left_packed(pattern.indices[is_kept, :1], pattern.shape[:1])
+        pattern = SparseTensor._unchecked(indices, None, pattern.shape)
+        parts = [list(itertools.compress(part, is_kept)) for part in parts]
     glue: Any = "_X_" if separator is None else separator
     if any(isinstance(x, bytes) for part in [[glue], *parts] for x in part):
         glue, parts = as_bytes(glue), [list(map(as_bytes, part)) for part in parts]
@@ -86,6 +96,7 @@ def cross_hashed(
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
+    padding: int | str | bytes | None = None,
 ) -> SparseTensor:
     """Like `cross`, but each combination is hashed to an id, bit for bit as in TensorFlow.
 
@@ -99,11 +110,15 @@ def cross_hashed(
         capacity: The number of slots. By default it is exact, and under `jit` enough for inputs
             without repeated coordinates, which is often far more than is needed.
         on_error: If the entries do not fit: "raise" or "drop"; see `with_capacity`.
+        padding: The value that marks padding, such as -1 or "". A combination with it keeps its
+            slot, and gets the id -1. By default it is hashed like any other, as in TensorFlow.
 
     Examples:
         >>> ids = jsparse.cross_hashed([jnp.array([[1], [2]]), jnp.array([[5], [5]])], 1000)
         >>> ids.shape, ids.dtype
         ((2, 1), dtype('int32'))
+        >>> print(jsparse.cross_hashed([[[1, -1]], [[5]]], 1, padding=-1).values)
+        [ 0 -1]
     """
     buckets = as_size(num_buckets, "num_buckets") or 2**63 - 1
     if buckets >= 2**63 or (buckets > 2**31 and not jax.config.jax_enable_x64):  # type: ignore[attr-defined]
@@ -115,6 +130,8 @@ def cross_hashed(
     pattern, slots, count = _combine(features, capacity)
     key = operator.index(hash_key or _DEFAULT_KEY) % 2**64
     ids = _hash([_as_words(x.values) for x in features], slots, key, buckets)
+    if padding is not None:
+        ids = jnp.where(_has_padding(features, slots, padding), PADDING, ids)
     result = pattern.with_values(ids)
     if _all_dense(features):
         return result if capacity is None else with_capacity(result, capacity, on_error=on_error)
@@ -229,6 +246,27 @@ def _enumerate(
         ranks, rank = jnp.divmod(ranks, jnp.maximum(take_rows(found.counts, items), 1))
         slots.append(found.slots(items, rank))
     return left_packed(take_rows(rows, items, PADDING), (batch,)), slots[::-1]
+
+
+def _has_padding(features: list[_Feature], slots: list[Array], padding: int | str | bytes) -> Array:
+    """For each combination, whether one of its values is `padding`."""
+    if not isinstance(padding, int | np.integer | str | bytes):
+        raise TypeError(
+            f"`padding` is {padding!r}, but must be an integer or a string, such as -1."
+        )
+
+    def is_padding(values: AnyArray) -> AnyArray:
+        if isinstance(padding, str | bytes):
+            if holds_strings(values):
+                return np.array([as_bytes(x) == as_bytes(padding) for x in values], bool)
+        elif not holds_strings(values):
+            limits = np.iinfo(values.dtype)
+            if limits.min <= padding <= limits.max:
+                return values == np.asarray(padding, values.dtype)
+        return np.zeros(len(values), bool)
+
+    marks = [jnp.asarray(is_padding(x.values)) for x in features]
+    return functools.reduce(operator.or_, map(take_rows, marks, slots))
 
 
 def _spelled(values: AnyArray) -> np.ndarray:
