@@ -11,6 +11,7 @@ from jax import Array
 from jsparse._core.checks import as_size, require_choice
 from jsparse._core.failures import OnError, guard
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
+from jsparse._core.known_patterns import is_under_jit, keeps_patterns
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
 
@@ -42,6 +43,7 @@ def take_slots(tensor: SparseTensor, slots: Array) -> SparseTensor:
     return SparseTensor._unchecked(indices, values, tensor.shape)
 
 
+@keeps_patterns
 @jax.jit
 def compact(tensor: SparseTensor, keep: Array | None = None) -> tuple[SparseTensor, Array]:
     """Moves the entries that `keep` allows to the front, in order, and counts them."""
@@ -49,11 +51,31 @@ def compact(tensor: SparseTensor, keep: Array | None = None) -> tuple[SparseTens
     return take_slots(tensor, true_positions(keep, tensor.capacity)), keep.sum(dtype=np.int32)
 
 
+@jax.jit
+def repadded(tensor: SparseTensor, is_entry: Array) -> tuple[SparseTensor, Array]:
+    """Moves the entries, in order, to the slots that `is_entry` marks; and whether they fill those.
+
+    So what was analysed outside `jit` serves under it, where the same ops leave more padding.
+    """
+    own = true_positions(tensor.entry_mask(), len(is_entry))
+    ranks = jnp.where(is_entry, jnp.cumsum(is_entry, dtype=np.int32) - 1, PADDING)
+    fits = tensor.count_entries() == is_entry.sum(dtype=np.int32)
+    return take_slots(tensor, jnp.where(fits, take_rows(own, ranks, PADDING), PADDING)), fits
+
+
 def choose_capacity(count: Array | int, bound: int, capacity: int | None) -> int:
     """What was asked for; otherwise the exact `count` outside `jit`, and the safe `bound` in it."""
     if capacity is not None:
         return as_size(capacity, "capacity")
-    return int(count) if is_concrete(count) else bound
+    return int(count) if is_exact(count) else bound
+
+
+def is_exact(decider: Array | int) -> bool:
+    """Whether a size that this array decides is exact.
+
+    Under `jit` none is, even for concrete patterns, so that branches and carries agree in size.
+    """
+    return is_concrete(decider) and not is_under_jit()
 
 
 def choose_expanded_capacity(count: Array, distinct: int, bound: int, capacity: int | None) -> int:
@@ -100,6 +122,7 @@ def fit(
     return guard_overflow(result, count, bound, on_error)
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnames="capacity")
 def _resize(tensor: SparseTensor, capacity: int) -> SparseTensor:
     extra = max(0, capacity - tensor.capacity)

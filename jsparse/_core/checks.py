@@ -1,28 +1,90 @@
 """Checks of arguments that several families of ops share."""
 
 import operator
-from collections.abc import Collection
-from typing import SupportsIndex
+from collections.abc import Callable, Collection
+from typing import Any, SupportsIndex, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.aliases import AnyArray, ArrayLike, AxisOrAxes
-from jsparse._core.indexing import all_in_range, as_array, as_indices, is_concrete
+from jsparse._core.aliases import AnyArray, ArrayLike, AxisOrAxes, DTypeLike
+from jsparse._core.indexing import (
+    all_in_range,
+    as_array,
+    as_indices,
+    is_concrete,
+    is_foreign_sparse,
+)
 from jsparse._core.mesh import explicit_mesh
 from jsparse._core.slices import IndexedSlices
+from jsparse._core.stacked import StackedTensor
 from jsparse._core.tensor import SparseTensor
 
 
 def require_sparse(value: object, name: str) -> SparseTensor:
     if not isinstance(value, SparseTensor):
         raise TypeError(
-            f"`{name}` must be a SparseTensor, but is a {type(value).__name__}. Make one with "
-            "jsparse.from_dense or a SparseTensor.from_* converter."
+            f"`{name}` must be a SparseTensor, but is a {type(value).__name__}. "
+            + _way_to_a_tensor(value)
+        )
+    if isinstance(value, StackedTensor):
+        return value
+    value._refuse_batch(name)
+    if getattr(value._index_leaf, "ndim", 2) < 2:
+        raise ValueError(
+            f"`{name}` is a single slot of a tensor of shape {value.shape}, since vmap and scan "
+            "map over an ordinary tensor's slots. To map over its first axis use jsparse.map_fn, "
+            "or make it with jsparse.stack(tensors, mappable=True)."
+        )
+    if not value._has_coordinates:
+        raise TypeError(
+            f"`{name}` has no coordinates: jax.grad, or arithmetic on its leaves, replaced them. "
+            "Put its values into the original tensor, with original.with_values(x.values), or "
+            "take gradients with jsparse.grad."
         )
     return value
+
+
+def _way_to_a_tensor(value: object) -> str:
+    if is_foreign_sparse(value):
+        return "Convert it with SparseTensor.from_scipy or SparseTensor.from_bcoo."
+    if isinstance(value, IndexedSlices):
+        return "Work on the `.values` of jsparse.coalesce(slices), or on jsparse.to_dense(slices)."
+    return (
+        "For ids, use SparseTensor.from_padded (an array padded with -1) or from_lists (ragged "
+        "lists), which keep id 0. For numbers whose zeros are no entries, use jsparse.from_dense."
+    )
+
+
+def require_one_example(slices: IndexedSlices, name: str) -> IndexedSlices:
+    if (shape := slices.indices.shape)[:-1]:
+        raise ValueError(
+            f"`{name}` is a batch of IndexedSlices from vmap or scan: its indices have shape "
+            f"{shape}. Call this inside jax.vmap."
+        )
+    return slices
+
+
+def as_sparse(value: object, name: str) -> SparseTensor:
+    """A tensor as it is, or the tensor of a sparse array of SciPy's or of JAX's."""
+    if is_foreign_sparse(value):
+        convert: Callable[[Any], SparseTensor] = (
+            SparseTensor.from_scipy if hasattr(value, "tocoo") else SparseTensor.from_bcoo
+        )
+        return convert(value)
+    return require_sparse(value, name)
+
+
+def is_any_sparse(value: object) -> TypeGuard[SparseTensor]:
+    """Whether `as_sparse` is the way to read this."""
+    return isinstance(value, SparseTensor) or is_foreign_sparse(value)
+
+
+def as_operand(value: SparseTensor | ArrayLike, name: str) -> SparseTensor | Array:
+    """An argument that may be sparse or dense."""
+    return as_sparse(value, name) if is_any_sparse(value) else as_dense(value, name)
 
 
 def require_rank(value: Array | SparseTensor, name: str, min_rank: int) -> None:
@@ -36,7 +98,8 @@ def require_same_shape(
     if a.shape != b.shape:
         raise ValueError(
             f"`{a_name}` has shape {a.shape} and `{b_name}` has shape {b.shape}, but they must be "
-            "equal: a SparseTensor is never broadcast. Use jsparse.reshape or reset_shape."
+            "equal. To repeat a SparseTensor along an axis of length one, use jsparse.gather with "
+            "ids of zero; to give it more room, which stays empty, use jsparse.reset_shape."
         )
 
 
@@ -62,6 +125,27 @@ def as_scalar(value: ArrayLike | SparseTensor | IndexedSlices, name: str) -> Arr
     if (array := as_dense(value, name)).ndim:
         raise ValueError(f"`{name}` has shape {array.shape}, but must be a scalar.")
     return array
+
+
+def as_fill(value: ArrayLike, dtype: DTypeLike, name: str) -> Array:
+    """A scalar that stands in for missing values of `dtype`."""
+    scalar = as_scalar(value, name)
+    require_held(value, dtype, name)
+    return scalar.astype(dtype)
+
+
+def require_held(numbers: ArrayLike, dtype: DTypeLike, name: str) -> None:
+    """Raises if a cast to integers of `dtype` would change one of these concrete numbers."""
+    if not (jnp.issubdtype(dtype, jnp.integer) and is_concrete(numbers)):
+        return
+    host = np.asarray(numbers)
+    with np.errstate(invalid="ignore"):
+        is_changed = host.astype(dtype) != host
+    if is_changed.any():
+        raise ValueError(
+            f"`{name}` holds {host[is_changed][0]}, which the values' dtype {np.dtype(dtype)} "
+            "cannot hold. Convert the values with astype to a dtype that can."
+        )
 
 
 def as_size(value: SupportsIndex, name: str) -> int:
@@ -127,7 +211,8 @@ def aligned_values(
     values: ArrayLike | SparseTensor, name: str, tensor: SparseTensor, tensor_name: str
 ) -> Array:
     """A value for each slot of `tensor`, from an array or from a tensor with the same slots."""
-    if isinstance(values, SparseTensor):
+    if is_any_sparse(values):
+        values = as_sparse(values, name)
         array = values.values
         is_aligned = values.capacity == tensor.capacity and _have_same_slots(tensor, values)
     else:
@@ -135,7 +220,9 @@ def aligned_values(
     if array.shape != (tensor.capacity,) or not is_aligned:
         raise ValueError(
             f"`{name}` must have the same slots as `{tensor_name}`, in the same order: capacity "
-            f"{tensor.capacity} and shape {tensor.shape}. Make it with {tensor_name}.with_values."
+            f"{tensor.capacity} and shape {tensor.shape}. Pass "
+            f"{tensor_name}.with_values(x), where x[k] belongs to slot k of `{tensor_name}`; "
+            "jsparse.reorder brings two tensors with the same coordinates into one order."
         )
     return array
 

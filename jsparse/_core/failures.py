@@ -12,7 +12,7 @@ from jsparse._core.aliases import Scalar
 from jsparse._core.checks import require_choice
 from jsparse._core.indexing import is_concrete
 from jsparse._core.mesh import vary_alike
-from jsparse._core.raising import raise_if
+from jsparse._core.raising import raise_if, raise_unless_exported
 
 OnError = Literal["raise", "nan", "drop"]
 Result = TypeVar("Result")
@@ -31,13 +31,29 @@ def guard(
         return result
     if on_error == "nan":
         return _as_nan_if(failed, result)
+    return _raising(raise_if, result, failed, message, details)
 
+
+def report_nans(
+    result: Result, failed: Array, message: Callable[..., str], *details: Scalar
+) -> Result:
+    """Like `guard` with "raise", for a failure that shows as NaN anyway. It can be exported."""
+    return _raising(raise_unless_exported, result, failed, message, details)
+
+
+def _raising(
+    raiser: Callable[..., Array],
+    result: Result,
+    failed: Array,
+    message: Callable[..., str],
+    details: tuple[Scalar, ...],
+) -> Result:
     failed, *values = (lax.stop_gradient(jnp.asarray(x)) for x in (failed, *details))
     if is_concrete(failed, values):
         if failed:
             raise ValueError(message(*map(np.asarray, values)))
         return result
-    never = raise_if(failed, message, values)
+    never = raiser(failed, message, values)
     # JAX would drop a check that no result depends on.
     return jax.tree.map(lambda x: lax.select(*vary_alike([never, _spoiled(x), x])), result)
 

@@ -1,5 +1,7 @@
 """Index arrays: converting them without loss, and reading rows with padding as zeros."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import cast
 
 import jax
@@ -10,6 +12,7 @@ from jax import Array
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, SameArray, Scalar, Shape
 
 PADDING = -1
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def is_concrete(*arrays: PyTree) -> bool:
@@ -21,15 +24,60 @@ def is_concrete(*arrays: PyTree) -> bool:
     )
 
 
-def as_array(data: ArrayLike, name: str) -> Array:
-    """Like `jnp.asarray`, but refuses host integers that JAX's dtype would truncate."""
-    if isinstance(data, Array):
+def computed_at_once(*inputs: PyTree) -> contextlib.AbstractContextManager[None]:
+    """If these are concrete, work on them stays so in this context, even under `jit`.
+
+    No tracer may then be used in it. It does nothing inside `shard_map`, which cannot close over
+    an array of the mesh outside it.
+    """
+    is_possible = is_concrete(inputs) and not is_in_shard_map()
+    return untraced() if is_possible else contextlib.nullcontext()
+
+
+def is_in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Leaves the function that is being traced, and its mesh, which may have no devices.
+
+    `jax.ensure_compile_time_eval` would also fold the constants within each kernel, one by one.
+    """
+    with jax.sharding.use_abstract_mesh(_NO_MESH), jax.core.eval_context():
+        yield
+
+
+def is_foreign_sparse(x: object) -> bool:
+    """Whether this is a sparse array of SciPy's or of JAX's, neither of which need be imported."""
+    return hasattr(type(x), "tocoo") or hasattr(type(x), "nse")
+
+
+def as_array(data: ArrayLike, name: str, on_host: bool = False) -> Array:
+    """Like `jnp.asarray`, but refuses host integers that JAX's dtype would truncate.
+
+    `on_host`, the result is a NumPy array in that dtype, and no device is touched.
+    """
+    if isinstance(data, Array) and not on_host:
         return data
-    if not is_concrete(data):
+    if is_foreign_sparse(data):
+        raise TypeError(
+            f"`{name}` must be a dense array, but is a sparse {type(data).__name__}. "
+            "Convert it with jsparse.to_dense."
+        )
+    if not (on_host or is_concrete(data)):
         return jnp.asarray(data)
-    host = np.asarray(data)
+    try:
+        host = np.asarray(data)
+    except ValueError:
+        raise ValueError(
+            f"`{name}` holds lists of different lengths. Pad them, ids with -1; or, where a tensor "
+            "is taken, use SparseTensor.from_lists."
+        ) from None
     if host.dtype.kind in "iu":
         require_fit(host, jax.dtypes.canonicalize_dtype(host.dtype), name)
+    if on_host:
+        return cast(Array, host.astype(jax.dtypes.canonicalize_dtype(host.dtype)))
     return jnp.asarray(data if isinstance(data, int | float | complex) else host)
 
 
@@ -46,14 +94,21 @@ def require_fit(integers: np.ndarray, dtype: DTypeLike, name: str) -> None:
             )
 
 
-def as_indices(data: ArrayLike, name: str) -> Array:
+def as_indices(data: ArrayLike, name: str, on_host: bool = False) -> Array:
     """Integers of any kind as int32 or int64. Unsigned ones that do not fit stay out of range."""
     if isinstance(data, list | tuple) and not jax.tree.leaves(data):
         data = np.asarray(data, np.int32)
-    array = as_array(data, name)
+    if is_foreign_sparse(data) or hasattr(data, "dense_shape"):
+        raise TypeError(
+            f"`{name}` must be a dense array of integers, but is a {type(data).__name__}. Pass "
+            f"jsparse.to_dense({name}, default_value=-1), in which absent ids are padding, not 0."
+        )
+    array = as_array(data, name, on_host)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
-            f"`{name}` must hold integers, but has dtype {array.dtype}. Convert it with astype."
+            f"`{name}` must hold integers, but has dtype {array.dtype}. Keep ids as integers from "
+            "their source, with -1 for a missing one: floats round large ids, and astype turns NaN "
+            "into an id. For the places where a mask is true, use np.flatnonzero."
         )
     dtype: np.dtype = np.dtype(np.int64 if array.dtype.itemsize == 8 else np.int32)
     if array.dtype == dtype:
@@ -61,7 +116,8 @@ def as_indices(data: ArrayLike, name: str) -> Array:
     if not np.can_cast(array.dtype, dtype):
         if is_concrete(data):
             require_fit(np.asarray(data), dtype, name)
-        array = jnp.minimum(array, np.iinfo(dtype).max)
+        else:
+            array = jnp.minimum(array, np.iinfo(dtype).max)
     return array.astype(dtype)
 
 
@@ -129,6 +185,18 @@ def accumulator_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype in which sums of `dtype` are kept: float32 for narrower floats."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
     return np.dtype(np.float32 if is_narrow else dtype)
+
+
+def is_narrow_integer(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.integer) and np.dtype(dtype).itemsize < 4
+
+
+def widened_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype of a sum of `dtype`. Booleans are counted; narrow integers widen as in JAX."""
+    if is_narrow_integer(dtype):
+        is_unsigned = jnp.issubdtype(dtype, jnp.unsignedinteger)
+        return jax.dtypes.canonicalize_dtype(np.uint64 if is_unsigned else np.int64)
+    return np.dtype(np.int32 if dtype == bool else dtype)
 
 
 def summable_as(x: Array, dtype: np.dtype) -> Array:

@@ -38,11 +38,15 @@ class TreePrimitive:
         result_types: Callable[..., PyTree],
         xla: Version,
         calls_host: bool = False,
+        exported: Version | None = None,
     ) -> None:
-        """`result_types` maps the operands' types and the parameters to `ShapeDtypeStruct`s."""
+        """`result_types` maps the operands' types and the parameters to `ShapeDtypeStruct`s.
+
+        `exported` takes the place of all other versions under `jax.export`.
+        """
         self.primitive = Primitive(f"jsparse_{name}")
         self.primitive.multiple_results = True
-        self._result_types, self._xla = result_types, xla
+        self._result_types, self._xla, self._exported = result_types, xla, exported
         self._on_mesh: Callable[..., PyTree] = _on_whole_operands
         self.primitive.def_impl(self._run_eagerly)
         self.primitive.def_abstract_eval(self._abstract_eval)
@@ -274,7 +278,10 @@ class TreePrimitive:
         **params: Any,
     ) -> Sequence[ir.Value]:
         types = cast(Sequence[ShapedArray], ctx.avals_in)
-        version = functools.partial(self._choose(platform, implementation, types), platform)
+        chosen = self._choose(platform, implementation, types)
+        if self._exported and ctx.module_context.lowering_parameters.for_export:
+            chosen = self._exported
+        version = functools.partial(chosen, platform)
 
         def flat(*leaves: Array) -> list[Array]:
             with use_implementation(implementation):

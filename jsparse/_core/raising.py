@@ -5,6 +5,7 @@ cannot put `io_callback` through `checkpoint`, or `vmap` of `cond`. So this is a
 turns into the callback only once all transformations are done.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -15,7 +16,7 @@ from jax.experimental import io_callback
 
 from jsparse._core.aliases import PyTree, Shaped
 from jsparse._core.mesh import whole
-from jsparse._core.primitive import TreePrimitive
+from jsparse._core.primitive import TreePrimitive, Version
 
 Message = Callable[..., str]
 
@@ -23,6 +24,11 @@ Message = Callable[..., str]
 def raise_if(failed: Array, message: Message, details: list[Array]) -> Array:
     """Raises `ValueError(message(*details))` if the scalar `failed` is true, and returns it."""
     return _primitive(failed, details, message=message)
+
+
+def raise_unless_exported(failed: Array, message: Message, details: list[Array]) -> Array:
+    """Like `raise_if`, but only returns `failed` under `jax.export`, which refuses callbacks."""
+    return _exportable(failed, details, message=message)
 
 
 def _result_type(
@@ -42,7 +48,9 @@ def _through_host(platform: str, failed: Array, details: list[Array], *, message
     return lax.cond(failed, report, lambda: failed)
 
 
-def _batch(size: int, operands: PyTree, batched: PyTree, *, message: Message) -> Array:
+def _batch(
+    primitive: TreePrimitive, size: int, operands: PyTree, batched: PyTree, *, message: Message
+) -> Array:
     """Reports the first example that failed."""
     failed = jnp.broadcast_to(operands[0], (size,))
     if size == 0:
@@ -51,8 +59,16 @@ def _batch(size: int, operands: PyTree, batched: PyTree, *, message: Message) ->
     details = jax.tree.map(
         lambda x, mapped: whole(x)[first] if mapped else x, operands[1], batched[1]
     )
-    return failed & raise_if(failed.any(), message, details)
+    return failed & primitive(failed.any(), details, message=message)
 
 
-_primitive = TreePrimitive("raise", result_types=_result_type, xla=_through_host, calls_host=True)
-_primitive.define_batching(_batch)
+def _define(name: str, exported: Version | None = None) -> TreePrimitive:
+    primitive = TreePrimitive(
+        name, result_types=_result_type, xla=_through_host, calls_host=True, exported=exported
+    )
+    primitive.define_batching(functools.partial(_batch, primitive))
+    return primitive
+
+
+_primitive = _define("raise")
+_exportable = _define("raise_unless_exported", lambda platform, failed, *_, **__: failed)

@@ -1,32 +1,37 @@
 """Attaches Python's operators to `SparseTensor`, and its sum with an array to `IndexedSlices`."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike
-from jsparse._core.checks import as_dense
+from jsparse._core.checks import is_any_sparse
 from jsparse._core.mesh import vary_alike
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.row_update.visit import add_rows
 from jsparse.ops.linalg import sparse_sparse_matmul
 from jsparse.ops.linalg.matmul import sparse_dense_matmul
-from jsparse.ops.tensor.elementwise import add, astype, divide, map_values, multiply
+from jsparse.ops.tensor.comparisons import comparison, truth
+from jsparse.ops.tensor.elementwise import (
+    add,
+    astype,
+    divide,
+    map_values,
+    multiply,
+    negative,
+    subtract,
+)
 from jsparse.ops.tensor.ordering import transpose
 from jsparse.ops.tensor.slicing import get_item
 
 
 def _matmul(a: SparseTensor | ArrayLike, b: SparseTensor | ArrayLike) -> SparseTensor | Array:
-    if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
+    if is_any_sparse(a) and is_any_sparse(b):
         return sparse_sparse_matmul(a, b)
     return sparse_dense_matmul(a, b)
-
-
-def _negative(x: SparseTensor | ArrayLike) -> SparseTensor | Array:
-    if isinstance(x, SparseTensor):
-        return x.with_values(-x.values)
-    return -as_dense(x, "the right operand")
 
 
 def _add_from_right(tensor: SparseTensor, other: SparseTensor | ArrayLike) -> SparseTensor | Array:
@@ -50,17 +55,22 @@ _OPERATORS = {
     "T": property(transpose, doc="The transpose: the axes in reverse order."),
     "astype": astype,
     "__getitem__": get_item,
-    "__neg__": _negative,
+    "__neg__": negative,
     "__abs__": lambda self: map_values(jnp.abs, self),
     "__add__": add,
     "__radd__": _add_from_right,
-    "__sub__": lambda self, other: add(self, _negative(other)),
-    "__rsub__": lambda self, other: add(other, _negative(self)),
+    "__sub__": subtract,
+    "__rsub__": lambda self, other: subtract(other, self),
     "__mul__": multiply,
     "__rmul__": multiply,
     "__truediv__": divide,
     "__matmul__": _matmul,
     "__rmatmul__": lambda self, other: _matmul(other, self),
+    **{
+        f"__{name}__": comparison(getattr(operator, name))
+        for name in ("eq", "ne", "lt", "le", "gt", "ge")
+    },
+    "__bool__": truth,
 }
 
 for _name, _method in _OPERATORS.items():

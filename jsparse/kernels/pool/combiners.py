@@ -6,7 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.indexing import accumulator_dtype, along_rows, float_dtype, in_range
+from jsparse._core.indexing import (
+    accumulator_dtype,
+    along_rows,
+    float_dtype,
+    in_range,
+    widened_dtype,
+)
 from jsparse.kernels.products.kernel import sum_by_row
 
 Combiner = Literal["sum", "mean", "sqrtn"]  # In the order of `Combiner` in `pool.cc`.
@@ -16,7 +22,7 @@ def sum_dtype(dtype: np.dtype, combiner: str) -> np.dtype:
     """The dtype in which the sums of rows of `dtype` are wanted."""
     if combiner != "sum":
         return accumulator_dtype(float_dtype(dtype))
-    return np.dtype(np.int32) if dtype == bool else dtype
+    return widened_dtype(dtype)
 
 
 def totals_of(sums: Array, bags: Array, weights: Array | None, combiner: str) -> Array:

@@ -14,11 +14,19 @@ from jsparse._core.checks import (
     aligned_values,
     as_dense,
     as_ids,
+    as_sparse,
     ids_of,
+    is_any_sparse,
     require_choice,
 )
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
+from jsparse._core.indexing import (
+    PADDING,
+    accumulator_dtype,
+    flatten_coordinates,
+    float_dtype,
+    is_concrete,
+)
 from jsparse._core.mesh import axes_of, gathered_for, split_as, split_like
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.pool.combiners import Combiner
@@ -51,6 +59,7 @@ def embedding_lookup(
         [4. 0. 1.]
     """
     table = as_table(params, "params")
+    _check_max_norm(max_norm)
     with use_implementation(implementation):
         return _lookup(table, as_ids(ids, table.shape[0], "ids", _HEIGHT), max_norm)
 
@@ -68,8 +77,9 @@ def embedding_lookup_sparse(
     """Looks up bags of ids, and combines each bag into one row.
 
     The result is `[*sp_ids.shape[:-1], *params.shape[1:]]`, in the table's dtype; narrow floats
-    are summed in float32. An empty bag gives zeros. The table and the weights are differentiable,
-    and under `jsparse.grad` the table's gradient is an `IndexedSlices`.
+    are summed in float32, and narrow integers widen as in `jnp.sum`. An empty bag gives zeros. The
+    table and the weights are differentiable, and under `jsparse.grad` the table's gradient is an
+    `IndexedSlices`.
 
     Args:
         params: The table, `[rows, ...]`.
@@ -93,6 +103,7 @@ def embedding_lookup_sparse(
         [2.5 0.  2. ]
     """
     table = as_table(params, "params")
+    _check_max_norm(max_norm)
     bags, weights = checked_bags(table, sp_ids, "sp_ids", sp_weights, "sp_weights")
     with use_implementation(implementation):
         return _lookup_bags(table, bags, weights, max_norm, None, _as_combiner(combiner), False)
@@ -121,6 +132,7 @@ def safe_embedding_lookup_sparse(
         [4. 2.]
     """
     table = as_table(embedding_weights, "embedding_weights")
+    _check_max_norm(max_norm)
     bags, weights = checked_bags(table, sparse_ids, "sparse_ids", sparse_weights, "sparse_weights")
     if default_id is not None:
         default_id = as_ids(default_id, table.shape[0], "default_id", _HEIGHT)
@@ -129,6 +141,13 @@ def safe_embedding_lookup_sparse(
     combiner = _as_combiner(combiner)
     with use_implementation(implementation):
         return _lookup_bags(table, bags, weights, max_norm, default_id, combiner, combiner != "sum")
+
+
+def _check_max_norm(max_norm: Scalar | None) -> None:
+    if max_norm is not None and is_concrete(max_norm) and not (np.asarray(max_norm) >= 0).all():
+        raise ValueError(
+            f"`max_norm` is {max_norm}, but must be zero or more. For no limit, pass None."
+        )
 
 
 def _as_combiner(combiner: Combiner | None) -> Combiner:
@@ -146,7 +165,8 @@ def checked_bags(
 ) -> tuple[SparseTensor | Array, Array | None]:
     """The bags and a weight for each slot. Reads only the table's shape and dtype."""
     checked: SparseTensor | Array
-    if isinstance(bags, SparseTensor):
+    if is_any_sparse(bags):
+        bags = as_sparse(bags, name)
         checked = bags.with_values(ids_of(bags, table.shape[0], name, _HEIGHT))
         if bags.ndim == 0:
             raise ValueError(f"`{name}` is a scalar, but must have the shape [batch, length].")

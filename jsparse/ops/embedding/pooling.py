@@ -1,10 +1,11 @@
 """Combining rows into bags, for segment sums and pooled lookups alike."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import Shape
-from jsparse._core.indexing import PADDING, float_dtype
+from jsparse._core.indexing import PADDING, float_dtype, is_narrow_integer
 from jsparse.kernels.pool.combiners import divided, sum_dtype, totals_of
 from jsparse.kernels.pool.kernel import Bags, can_pool, pool_rows
 from jsparse.ops.embedding.table import ArrayTable, Table
@@ -28,7 +29,8 @@ def pool(
         pooled = pool_in_one_pass(table, Bags(ids, bags[:, None], weights), (num_bags, 1), combiner)
         if pooled is not None:
             return pooled
-    sums = table.sum_rows(ids, bags, weights, num_bags, sum_dtype(table.dtype, combiner))
+    dtype = _weighted_sum_dtype(table.dtype, weights, combiner)
+    sums = table.sum_rows(ids, bags, weights, num_bags, dtype)
     if combiner == "sum":
         return sums
     totals = totals_of(sums, jnp.where(ids >= 0, bags, PADDING), weights, combiner)
@@ -44,3 +46,11 @@ def pool_all(
         return sums
     totals = totals_of(sums, bags, weights, combiner)
     return divided(sums, totals, combiner).astype(float_dtype(rows.dtype))
+
+
+def _weighted_sum_dtype(dtype: np.dtype, weights: Array | None, combiner: str) -> np.dtype:
+    """Signed weights make the sums of narrow unsigned rows signed."""
+    is_signed = weights is not None and jnp.issubdtype(weights.dtype, jnp.signedinteger)
+    return sum_dtype(
+        np.dtype(np.int8) if is_signed and is_narrow_integer(dtype) else dtype, combiner
+    )

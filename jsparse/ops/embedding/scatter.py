@@ -12,11 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import AnyArray, ArrayLike
-from jsparse._core.checks import as_dense, as_ids, require_real
+from jsparse._core.checks import as_dense, as_ids, require_held, require_real
 from jsparse._core.indexing import (
     accumulator_dtype,
     as_indices,
     is_concrete,
+    is_narrow_integer,
     take_rows,
     with_distinct_padding,
 )
@@ -33,7 +34,7 @@ def scatter_update(ref: ArrayLike, indices: ArrayLike, updates: ArrayLike) -> Ar
     The other `scatter_*` ops take the same arguments.
 
     Args:
-        ref: A dense array. Donate it to `jit` to update it in place.
+        ref: A dense array, whose dtype the result keeps. Donate it to `jit` to update it in place.
         indices: Ids of rows, in any shape. A negative one is padding. A too-large one raises, or
             updates nothing if it is traced.
         updates: `[*indices.shape, *ref.shape[1:]]`, or a scalar.
@@ -189,7 +190,8 @@ def _scatter_nd(kind: str, ref: ArrayLike, indices: ArrayLike, updates: ArrayLik
 
 
 def _scatter(kind: str, ref: Array, columns: list[Array], updates: ArrayLike) -> Array:
-    updates, shape = as_dense(updates, "updates"), (*columns[0].shape, *ref.shape[len(columns) :])
+    given, updates = updates, as_dense(updates, "updates")
+    shape = (*columns[0].shape, *ref.shape[len(columns) :])
     if updates.shape not in ((), shape):
         raise ValueError(
             f"`updates` has shape {updates.shape}, but must be a scalar or have shape {shape}: "
@@ -198,11 +200,35 @@ def _scatter(kind: str, ref: Array, columns: list[Array], updates: ArrayLike) ->
     if updates.size and _breadth(updates.dtype) > _breadth(ref.dtype):
         raise TypeError(
             f"`updates` has dtype {updates.dtype}, which `ref` of dtype {ref.dtype} cannot hold. "
-            "Convert one of them with astype."
+            f"Convert `ref` with astype({updates.dtype})."
         )
     if kind in ("min", "max"):
         require_real(ref, "ref")
-    return _apply(kind, ref, columns, updates)
+    result = _apply(kind, ref, columns, updates)
+    if jnp.issubdtype(ref.dtype, jnp.integer) and is_concrete(given, columns):
+        _check_integer_updates(kind, ref, columns, np.broadcast_to(given, shape), result)
+    return result
+
+
+def _check_integer_updates(
+    kind: str, ref: Array, columns: list[Array], updates: np.ndarray, result: Array
+) -> None:
+    """`ref` keeps its dtype, so what that cannot hold is refused wherever it can be seen."""
+    is_used = np.all([np.asarray(column) >= 0 for column in columns], axis=0)
+    if kind == "divide" and (updates[is_used] == 0).any():
+        raise ValueError("`updates` holds 0, by which integers cannot be divided. Use floats.")
+    if kind not in ("add", "subtract", "multiply"):
+        require_held(updates[is_used], ref.dtype, "updates")
+    elif is_narrow_integer(ref.dtype) and is_concrete(result) and is_used.any():
+        places = np.stack([np.asarray(column)[is_used] for column in columns])
+        places, numbers = np.unique(places, axis=1, return_inverse=True)
+        exact = np.asarray(ref[tuple(places)], np.float64)
+        getattr(np, kind).at(exact, numbers.ravel(), updates[is_used])
+        if (is_lost := exact != np.asarray(result[tuple(places)])).any():
+            raise ValueError(
+                f"The result holds {exact[is_lost][0]:.0f}, which `ref` of dtype {ref.dtype} "
+                "cannot hold. Convert `ref` with astype to a wider dtype."
+            )
 
 
 def _breadth(dtype: np.dtype) -> int:
@@ -241,7 +267,7 @@ def _combined(kind: str, old: Array, updates: Array, groups: Groups) -> Array:
     if kind in ("add", "subtract"):
         return getattr(jnp, kind)(old, sum_groups(updates, groups))
     numbers = groups.numbers_by_slot()
-    products = segment_prod(updates, numbers, len(old))
+    products = segment_prod(updates, numbers, len(old)).astype(old.dtype)
     if kind == "multiply":
         return old * products
     if jnp.issubdtype(old.dtype, jnp.inexact):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, Scalar
-from jsparse._core.checks import as_dense, as_ids, as_size
+from jsparse._core.checks import as_dense, as_fill, as_ids, as_size
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import (
     accumulator_dtype,
@@ -19,7 +19,9 @@ from jsparse._core.indexing import (
     float_dtype,
     in_range,
     is_concrete,
+    is_narrow_integer,
     take_rows,
+    widened_dtype,
 )
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import gather_rows, sum_by_row
@@ -35,7 +37,8 @@ def segment_sum(
 ) -> Array:
     """`out[i] = sum(data[segment_ids == i])`. An empty segment gives zero.
 
-    bfloat16 and float16 are summed in float32. The other `segment_*` ops take the same arguments.
+    bfloat16 and float16 are summed in float32, and narrow integers widen as in `jnp.sum`. The other
+    `segment_*` ops take the same arguments.
 
     Args:
         data: An array whose shape starts with that of `segment_ids`.
@@ -89,16 +92,18 @@ def segment_max(
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
+    fill_value: Scalar | None = None,
 ) -> Array:
     """Each segment's maximum. Ties share the gradient equally. See `segment_sum`.
 
-    An empty segment gives the lowest finite value of the dtype, as in TensorFlow.
+    An empty segment gives `fill_value`. By default that is the lowest finite value of the dtype, as
+    in TensorFlow, which overflows in a dense layer: pass 0 there.
 
     Examples:
-        >>> print(jsparse.segment_max([1.0, 7.0, 4.0], [1, 0, 1], 2))
-        [7. 4.]
+        >>> print(jsparse.segment_max([1.0, 7.0, 4.0], [1, 0, 1], 3, fill_value=0))
+        [7. 4. 0.]
     """
-    return _reduce(_max, data, segment_ids, num_segments, implementation)
+    return _reduce(_max, data, segment_ids, num_segments, implementation, fill_value)
 
 
 def segment_min(
@@ -107,16 +112,18 @@ def segment_min(
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
+    fill_value: Scalar | None = None,
 ) -> Array:
     """Each segment's minimum. Ties share the gradient equally. See `segment_sum`.
 
-    An empty segment gives the highest finite value of the dtype, as in TensorFlow.
+    An empty segment gives `fill_value`. By default that is the highest finite value of the dtype,
+    as in TensorFlow, which overflows in a dense layer: pass 0 there.
 
     Examples:
         >>> print(jsparse.segment_min([1.0, 7.0, 4.0], [1, 0, 1], 2))
         [7. 1.]
     """
-    return _reduce(_min, data, segment_ids, num_segments, implementation)
+    return _reduce(_min, data, segment_ids, num_segments, implementation, fill_value)
 
 
 def segment_prod(
@@ -141,14 +148,17 @@ def segment_logsumexp(
     num_segments: int | None = None,
     *,
     implementation: Implementation | None = None,
+    fill_value: Scalar | None = None,
 ) -> Array:
-    """Each segment's `log(sum(exp(x)))`, without overflow; -inf if empty. See `segment_sum`.
+    """Each segment's `log(sum(exp(x)))`, without overflow. See `segment_sum`.
+
+    An empty segment gives `fill_value`, by default -inf.
 
     Examples:
         >>> print(jsparse.segment_logsumexp([1000.0, -1000.0], [0, 0], 2))
         [1000.  -inf]
     """
-    return _reduce(_logsumexp, data, segment_ids, num_segments, implementation)
+    return _reduce(_logsumexp, data, segment_ids, num_segments, implementation, fill_value)
 
 
 def segment_softmax(
@@ -190,6 +200,7 @@ def _reduce(
     segment_ids: ArrayLike,
     num_segments: int | None,
     implementation: Implementation | None,
+    fill_value: Scalar | None = None,
 ) -> Array:
     data = as_dense(data, "data")
     ids, count = as_segments(segment_ids, num_segments)
@@ -199,7 +210,10 @@ def _reduce(
             f"{ids.shape}: one id for each row."
         )
     with use_implementation(implementation):
-        return _reduce_flattened(reduction, data, ids, count)
+        result = _reduce_flattened(reduction, data, ids, count)
+        if fill_value is None:
+            return result
+        return _filled(result, ids, as_fill(fill_value, result.dtype, "fill_value"))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -220,9 +234,14 @@ def segment_extreme(data: Array, ids: Array, count: int, largest: bool, empty: S
     """Each segment's maximum or minimum, or `empty` if it has no rows."""
     if jnp.issubdtype(data.dtype, jnp.complexfloating):
         raise TypeError(f"`data` has dtype {data.dtype}, which has no order. Take `abs` or `real`.")
-    extremes = _extreme(data, ids, count, largest)
-    sizes = sum_by_row(jnp.ones(len(ids), np.float32), ids, count)
-    return jnp.where(along_rows(sizes > 0, extremes), extremes, jnp.asarray(empty, data.dtype))
+    return _filled(_extreme(data, ids, count, largest), ids, jnp.asarray(empty, data.dtype))
+
+
+@jax.jit
+def _filled(segments: Array, ids: Array, fill: Array) -> Array:
+    """`fill` in place of the segments that no id names."""
+    sizes = sum_by_row(jnp.ones(ids.size, np.float32), ids.ravel(), len(segments))
+    return jnp.where(along_rows(sizes > 0, segments), segments, fill)
 
 
 def _limits(dtype: np.dtype) -> tuple[Scalar, Scalar]:
@@ -267,6 +286,8 @@ def _min(data: Array, ids: Array, count: int) -> Array:
 
 def _prod(data: Array, ids: Array, count: int) -> Array:
     """A scan over the sorted rows. It never divides, so every derivative holds at zeros."""
+    if is_narrow_integer(data.dtype):
+        data = data.astype(widened_dtype(data.dtype))
     if len(data) == 0:
         return jnp.ones((count, *data.shape[1:]), data.dtype)
     groups = group(ids[:, None], (count,))

@@ -10,7 +10,7 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.checks import as_dense
-from jsparse._core.indexing import summable_as
+from jsparse._core.indexing import is_narrow_integer, summable_as
 from jsparse._core.slices import IndexedSlices
 from jsparse.kernels.products.kernel import gather_rows, spmm
 from jsparse.kernels.products.pattern import Pattern
@@ -73,7 +73,10 @@ class ArrayTable:
         self, ids: Array | None, bags: Array, weights: Array | None, num_bags: int, dtype: np.dtype
     ) -> Array:
         """`ids` of None reads row k for slot k."""
-        return spmm(weights, summable_as(self.array, dtype), Pattern(bags, ids), num_bags, dtype)
+        rows = self.array
+        if ids is not None and is_narrow_integer(self.dtype):  # The cast must not copy the table.
+            rows, ids = gather_rows(rows, ids), None
+        return spmm(weights, summable_as(rows, dtype), Pattern(bags, ids), num_bags, dtype)
 
     def update_rows(
         self, update: RowUpdate, gradient: Array | IndexedSlices, state: Sequence[Array]

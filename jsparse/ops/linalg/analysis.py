@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -10,12 +11,13 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape
+from jsparse._core.capacity import repadded
 from jsparse._core.implementation import requested_implementation
 from jsparse._core.indexing import PADDING, all_in_range, is_concrete
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky import elimination
 from jsparse.kernels.cholesky.panels import HostPanels, Panels
-from jsparse.ops.linalg.matrices import block_diagonal_shape, require_square
+from jsparse.ops.linalg.matrices import as_square, block_diagonal_shape
 
 _REMEMBERED_ANALYSES = 4
 
@@ -151,7 +153,7 @@ def amd_ordering(a: SparseTensor) -> Array:
         >>> int(jsparse.amd_ordering(star)[-1])  # The hub goes last.
         0
     """
-    length = require_square(a).shape[-1]
+    length = (a := as_square(a)).shape[-1]
     order = _Entries.of(_concrete_indices(a), a.shape).amd(length)
     return _on_device((order % max(length, 1)).reshape(a.shape[:-1]))
 
@@ -159,8 +161,8 @@ def amd_ordering(a: SparseTensor) -> Array:
 def analyze_cholesky(a: SparseTensor, permutation: ArrayLike | None = None) -> CholeskyAnalysis:
     """Analyses a pattern, so that `cholesky`, `solve` and `logdet` need only do arithmetic.
 
-    The analysis serves every matrix with the same entries in the same slots, whatever its values,
-    and under `jit` too. Any other matrix is refused.
+    The analysis serves every matrix with the same entries in the same order, whatever its values
+    and its capacity, and under `jit` too. Any other matrix is refused.
 
     Args:
         a: `[..., n, n]`, with concrete indices. Its values are not read.
@@ -173,43 +175,50 @@ def analyze_cholesky(a: SparseTensor, permutation: ArrayLike | None = None) -> C
         >>> print(solve(a, jnp.ones(3)).round(4))
         [1.5 2.  1.5]
     """
-    indices = _concrete_indices(require_square(a)).astype(np.int64)
+    a = as_square(a)
+    indices = _concrete_indices(a).astype(np.int64)
     order = None if permutation is None else _as_permutation(permutation, a.shape).tobytes()
-    return _analyze(indices.tobytes(), a.shape, order, requested_implementation())
+    setting = requested_implementation(), jax.sharding.get_abstract_mesh()
+    return _analyze(indices.tobytes(), a.shape, order, setting)
 
 
 @functools.lru_cache(_REMEMBERED_ANALYSES)
 def _analyze(
-    indices: bytes, shape: Shape, permutation: bytes | None, implementation: str | None
+    indices: bytes, shape: Shape, permutation: bytes | None, setting: Hashable
 ) -> CholeskyAnalysis:
+    """`setting` only keys the cache: the kernels decide the ordering, and the mesh the devices."""
     order = None if permutation is None else np.frombuffer(permutation, np.int64)
     return CholeskyAnalysis(np.frombuffer(indices, np.int64).reshape(-1, len(shape)), shape, order)
 
 
 def analysis_for(
     a: SparseTensor, analysis: CholeskyAnalysis | None, permutation: ArrayLike | None = None
-) -> CholeskyAnalysis:
-    """The analysis that was given, if it can be that of `a`; otherwise a new one."""
+) -> tuple[SparseTensor, CholeskyAnalysis]:
+    """`a` in the slots of the analysis that was given, or else of a new one; and that analysis."""
     if analysis is None:
-        return analyze_cholesky(a, permutation)
+        return a, analyze_cholesky(a, permutation)
     if not isinstance(analysis, CholeskyAnalysis):
         raise TypeError(
             f"`analysis` is a {type(analysis).__name__}, but must come from analyze_cholesky."
         )
-    capacity = len(analysis._structure.rows)
-    if (require_square(a).shape, a.capacity) != (analysis.shape, capacity):
+    rows = analysis._structure.rows
+    if a.shape == analysis.shape and a.capacity == len(rows):
+        return a, analysis
+    is_entry = np.asarray(rows) >= 0
+    if a.shape != analysis.shape or a.capacity < is_entry.sum():
         raise ValueError(
             f"`a` has shape {a.shape} and capacity {a.capacity}, but `analysis` is for shape "
-            f"{analysis.shape} and capacity {capacity}. Analyse this matrix's own pattern."
+            f"{analysis.shape} and capacity {len(rows)}. Analyse this matrix's own pattern."
         )
-    return analysis
+    return repadded(a, is_entry)[0], analysis
 
 
 def _concrete_indices(a: SparseTensor) -> np.ndarray:
     if not is_concrete(a.indices):
         raise TypeError(
-            "The indices of `a` are traced, but a Cholesky factor's size depends on them. Call "
-            "jsparse.analyze_cholesky(a) outside jit, and pass the result as analysis=."
+            "The indices of `a` are traced, but a Cholesky factor's size depends on them. Close "
+            "over the pattern and pass only its values, as pattern.with_values(values). Or build "
+            "`a` once outside jit, and pass jsparse.analyze_cholesky(a) as analysis=."
         )
     return np.asarray(a.indices)
 

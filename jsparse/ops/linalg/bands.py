@@ -16,9 +16,11 @@ from jsparse._core.capacity import compact, fit
 from jsparse._core.checks import as_dense
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, flatten_coordinates
+from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.kernels.products.kernel import sum_by_row
-from jsparse.ops.linalg.matrices import require_matrix
+from jsparse.ops.linalg.matrices import as_matrix
+from jsparse.ops.tensor.ordering import require_sums_fit
 
 
 def diagonal(a: SparseTensor, offset: int = 0) -> Array:
@@ -33,7 +35,7 @@ def diagonal(a: SparseTensor, offset: int = 0) -> Array:
         >>> print(jsparse.diagonal(a), jsparse.diagonal(a, 1))
         [1. 0.] [2.]
     """
-    return _diagonal(require_matrix(a), _as_offset(offset, "offset"))
+    return _diagonal(require_sums_fit(as_matrix(a), "a"), _as_offset(offset, "offset"))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -112,7 +114,7 @@ def tril(
         >>> jsparse.tril(jsparse.from_dense(jnp.array([[1, 2], [3, 4]])), -1)
         SparseTensor(int32[2, 2], capacity=1, {(1, 0): 3})
     """
-    kept, count = _triangle(require_matrix(a), operator.le, _as_offset(k, "k"))
+    kept, count = _triangle(as_matrix(a), operator.le, _as_offset(k, "k"))
     return fit(kept, count, capacity, on_error)
 
 
@@ -125,10 +127,11 @@ def triu(
         >>> jsparse.triu(jsparse.from_dense(jnp.array([[1, 2], [3, 4]])), 1)
         SparseTensor(int32[2, 2], capacity=1, {(0, 1): 2})
     """
-    kept, count = _triangle(require_matrix(a), operator.ge, _as_offset(k, "k"))
+    kept, count = _triangle(as_matrix(a), operator.ge, _as_offset(k, "k"))
     return fit(kept, count, capacity, on_error)
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _triangle(
     a: SparseTensor, relation: Callable[[Array, int], Array], offset: int

@@ -11,10 +11,10 @@ from jax import Array
 from jsparse._core.aliases import ArrayLike, DTypeLike, Scalar, Shape
 from jsparse._core.checks import as_dense, as_scalar
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import accumulator_dtype, as_indices
+from jsparse._core.indexing import accumulator_dtype, as_indices, is_concrete
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.kernels.skipping.kernel import OperandSpec, skipping_matmul
-from jsparse.ops.linalg.matmul import product_shape, sampled_matmul
+from jsparse.ops.linalg.matmul import product_dtype, product_shape, sampled_matmul
 
 
 def sparse_matmul(
@@ -96,7 +96,7 @@ def sampled_addmm(
         mat2: `[..., k, n]`.
         beta: Scales the matrix.
         alpha: Scales the product, which counts once at a repeated coordinate.
-        output_type: The result's dtype. By default that of the inputs.
+        output_type: The result's dtype. By default that of the inputs; narrow integers widen.
 
     Returns:
         `(indices, new_values, dense_shape)`.
@@ -119,9 +119,16 @@ def sampled_addmm(
         )
     if not batch:  # The constructor checks coordinates that come from the host.
         SparseTensor(indices, values, shape)
-    dtype = jnp.result_type(values, mat1, mat2) if output_type is None else np.dtype(output_type)
+    dtype = product_dtype(values, mat1, mat2) if output_type is None else np.dtype(output_type)
     scales = as_scalar(beta, "beta"), as_scalar(alpha, "alpha")
+    if jnp.issubdtype(dtype, jnp.integer):  # Float scales would round large integers.
+        scales = _as_whole(beta, scales[0], dtype), _as_whole(alpha, scales[1], dtype)
     return checked, _addmm(checked, values, mat1, mat2, *scales, shape, dtype), shape
+
+
+def _as_whole(given: Scalar, scale: Array, dtype: np.dtype) -> Array:
+    is_whole = is_concrete(given) and np.isrealobj(given) and float(np.asarray(given)).is_integer()
+    return scale.astype(np.int32).astype(dtype) if is_whole else scale
 
 
 @functools.partial(jax.jit, static_argnums=(6, 7))

@@ -21,7 +21,7 @@ from jsparse.ops.linalg.failures import (
     name_position,
     require_on_failure,
 )
-from jsparse.ops.linalg.matrices import block_diagonal_pattern, require_square, working_dtype
+from jsparse.ops.linalg.matrices import as_square, block_diagonal_pattern, working_dtype
 
 # The two triangles are averaged, unless they differ by more than this share of the diagonal.
 _GROSS_ASYMMETRY = 0.01
@@ -53,12 +53,12 @@ def cholesky(
         SparseTensor(float32[2, 2], capacity=3, {(0, 0): 2.0, (1, 0): 1.0, (1, 1): 3.0})
     """
     require_on_failure(on_error)
-    require_square(a)
+    a = as_square(a)
     if analysis is not None and permutation is not None:
         raise ValueError("Pass `permutation` to analyze_cholesky, not beside `analysis`.")
     if analysis is None and permutation is None:
         permutation = np.broadcast_to(np.arange(a.shape[-1]), a.shape[:-1])
-    analysis = analysis_for(a, analysis, permutation)
+    a, analysis = analysis_for(a, analysis, permutation)
     indices, places = analysis._factor_slots
     if len(indices) == 0:
         return SparseTensor._unchecked(indices, jnp.zeros(0, float_dtype(a.dtype)), a.shape)
@@ -96,10 +96,10 @@ def logdet(
         6.0
     """
     require_on_failure(on_error)
-    structure = analysis_for(a, analysis)._structure
+    a, analysis = analysis_for(as_square(a), analysis)
     if 0 in a.shape:
         return jnp.zeros(a.shape[:-2], float_dtype(a.dtype)).real
-    result, failure = _logdet(a, structure)
+    result, failure = _logdet(a, analysis._structure)
     return failure.guard(result, on_error)
 
 
@@ -170,7 +170,9 @@ def _check_hermitian(
     def message(row: int, error: float) -> str:
         return (
             f"`a` is not Hermitian: {name_position('row', row, shape)} differs from that column by "
-            f"about {error:.1g} of the diagonal. Store both triangles, and average them."
+            f"about {error:.1g} of the diagonal. If it stores one triangle t, pass "
+            "t + t.T - diags(diagonal(t)); if rounding made both differ, (a + a.T) / 2; conjugate "
+            "a complex transpose. Otherwise solve without positive_definite."
         )
 
     return Check(errors.max() > tolerance, message, errors.argmax(), errors.max())
@@ -183,7 +185,8 @@ def _check_positive(pivots: Array, structure: Structure, shape: Shape) -> Check:
     def message(row: int, pivot: float) -> str:
         return (
             f"`a` is not positive definite: the pivot of {name_position('row', row, shape)} is "
-            f"{pivot:.3g}. Add to its diagonal, or solve by LU."
+            f"{pivot:.3g}. Solve by LU, without positive_definite or analysis; "
+            "or, if another matrix will do, add to its diagonal."
         )
 
     return Check(is_bad.any(), message, structure.order[first], pivots[first])

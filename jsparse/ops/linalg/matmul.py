@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape
-from jsparse._core.checks import as_dense, require_sparse
+from jsparse._core.checks import as_dense, as_operand, as_sparse, is_any_sparse
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import flatten_coordinates, summable_as
+from jsparse._core.indexing import flatten_coordinates, summable_as, widened_dtype
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import sddmm, spmm
@@ -34,8 +34,9 @@ def sparse_dense_matmul(
     """`sp_a @ b` as a dense array, where exactly one of the two is a `SparseTensor`.
 
     Vectors and batch dimensions work as in `jnp.matmul`. bfloat16 and float16 are summed in
-    float32. Rows of the dense operand that no entry refers to are never read. Both operands are
-    differentiable; `jsparse.prepare` speeds up a matrix that is used many times.
+    float32, and narrow integers widen as in `jnp.sum`. Rows of the dense operand that no entry
+    refers to are never read. Both operands are differentiable; `jsparse.prepare` speeds up a matrix
+    that is used many times.
 
     Args:
         sp_a: `[..., m, k]` or `[k]`.
@@ -50,10 +51,12 @@ def sparse_dense_matmul(
         [[6. 8.]
          [0. 0.]]
     """
-    if isinstance(b, SparseTensor):
-        sp_a = as_dense(sp_a, "sp_a")
-    else:
-        sp_a, b = require_sparse(sp_a, "sp_a"), as_dense(b, "b")
+    if is_any_sparse(sp_a) and is_any_sparse(b):
+        raise TypeError(
+            "`sp_a` and `b` are both sparse, but one must be dense. Use sparse_sparse_matmul."
+        )
+    sp_a = as_dense(sp_a, "sp_a") if is_any_sparse(b) else as_sparse(sp_a, "sp_a")
+    b = as_operand(b, "b")
     product_shape(_flipped(sp_a.shape, adjoint_a), _flipped(b.shape, adjoint_b), "sp_a", "b")
     with use_implementation(implementation):
         return _matmul(sp_a, b, bool(adjoint_a), bool(adjoint_b))
@@ -91,8 +94,7 @@ def matrix_transpose(x: SameKind, conjugate: bool = False) -> SameKind:
 
 
 def product_dtype(*operands: Array) -> np.dtype:
-    dtype = jnp.result_type(*operands)
-    return np.dtype(np.int32) if dtype == bool else dtype
+    return widened_dtype(jnp.result_type(*operands))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -179,7 +181,7 @@ def sampled_matmul(
     """
     a, b = as_dense(a, "a", min_rank=2), as_dense(b, "b", min_rank=2)
     shape = product_shape(_flipped(a.shape, transpose_a), _flipped(b.shape, transpose_b), "a", "b")
-    target = require_sparse(pattern, "pattern").shape
+    target = (pattern := as_sparse(pattern, "pattern")).shape
     batches = zip(shape[-3::-1], target[-3::-1], strict=False)
     if (
         shape[-2:] != target[-2:]

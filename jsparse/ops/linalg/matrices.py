@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import DTypeLike, Shape
-from jsparse._core.checks import require_sparse
+from jsparse._core.checks import as_sparse
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import sum_by_row
@@ -16,14 +16,14 @@ from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.tensor.ordering import pattern_of
 
 
-def require_matrix(a: SparseTensor, name: str = "a") -> SparseTensor:
-    if require_sparse(a, name).ndim < 2:
+def as_matrix(a: SparseTensor, name: str = "a") -> SparseTensor:
+    if (a := as_sparse(a, name)).ndim < 2:
         raise ValueError(f"`{name}` has shape {a.shape}, but must be a matrix or a batch of them.")
     return a
 
 
-def require_square(a: SparseTensor, name: str = "a") -> SparseTensor:
-    if require_matrix(a, name).shape[-1] != a.shape[-2]:
+def as_square(a: SparseTensor, name: str = "a") -> SparseTensor:
+    if (a := as_matrix(a, name)).shape[-1] != a.shape[-2]:
         raise ValueError(f"`{name}` has shape {a.shape}, but must be square in its last two axes.")
     return a
 

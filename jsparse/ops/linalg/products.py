@@ -1,6 +1,5 @@
 """The product of two sparse tensors."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import NamedTuple, get_args
@@ -10,11 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.capacity import guard_overflow, require_countable
-from jsparse._core.checks import as_size, require_choice, require_sparse
+from jsparse._core.capacity import guard_overflow, repadded, require_countable
+from jsparse._core.checks import as_size, as_sparse, require_choice
 from jsparse._core.failures import OnError, guard
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import accumulator_dtype, is_concrete
+from jsparse._core.indexing import (
+    PADDING,
+    accumulator_dtype,
+    all_in_range,
+    is_concrete,
+)
+from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.compressed import with_rows
@@ -83,38 +88,35 @@ def sparse_sparse_matmul(
         >>> path @ path
         SparseTensor(float32[3, 3], capacity=1, {(0, 2): 6.0})
     """
+    a, b = as_sparse(a, "a"), as_sparse(b, "b")
     flags = _Flags.checked(transpose_a, transpose_b, adjoint_a, adjoint_b)
     require_choice(on_error, get_args(OnError), "on_error")
     if capacity is not None:
         require_countable(capacity := as_size(capacity, "capacity"))
     with use_implementation(implementation):
-        offsets, count, bound = _measure(a, b, flags, needs_size=capacity is None)
+        offsets, count, bound = _measure(a, b, flags)
         size = _default_capacity(count, bound) if capacity is None else capacity
         result = _multiply(a, b, offsets, flags, size)
     return guard_overflow(result, count, bound, on_error)
 
 
-def _measure(
-    a: SparseTensor, b: SparseTensor, flags: _Flags, needs_size: bool
-) -> tuple[Array, Array | int, int]:
+def _measure(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Array, Array | int, int]:
     """The product's row offsets, its number of entries, and a bound on that."""
-    left, right = _pattern_alone(a, "a"), _pattern_alone(b, "b")
+    offsets, bound = _count(_pattern_alone(a), _pattern_alone(b), flags)
     # Patterns that a jitted function closes over are as good as any outside it.
-    is_known = needs_size and is_concrete(left, right)
-    with jax.ensure_compile_time_eval() if is_known else contextlib.nullcontext():
-        offsets, bound = _count(left, right, flags)
-    if not is_known:
+    if not is_concrete(offsets):
         return offsets, offsets[-1], bound.entries
-    require_countable(count := int(np.asarray(offsets)[-1]))
+    count = int(np.asarray(offsets)[-1])
     return offsets, count, count
 
 
-def _pattern_alone(x: SparseTensor, name: str) -> SparseTensor:
-    return SparseTensor._unchecked(require_sparse(x, name).indices, None, x.shape, x._compressed)
+def _pattern_alone(x: SparseTensor) -> SparseTensor:
+    return SparseTensor._unchecked(x.indices, None, x.shape, x._compressed)
 
 
 def _default_capacity(count: Array | int, bound: int) -> int:
     if is_concrete(count):
+        require_countable(int(count))
         return int(count)
     if bound > _LARGEST_DEFAULT_CAPACITY:
         raise ValueError(
@@ -136,6 +138,7 @@ def _operands(a: SparseTensor, b: SparseTensor, flags: _Flags) -> Operands:
     return as_matrices(a, b)
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=2)
 def _count(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Array, _Bound]:
     operands = _operands(a, b, flags)
@@ -151,6 +154,7 @@ def _factors(a: Array, b: Array, flags: _Flags) -> tuple[Array, Array, np.dtype]
     return a.conj() if flags.adjoint_a else a, b.conj() if flags.adjoint_b else b, dtype
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _multiply(
     a: SparseTensor, b: SparseTensor, offsets: Array, flags: _Flags, capacity: int
@@ -189,7 +193,7 @@ class MatmulPlan:
     def __call__(
         self, a: SparseTensor, b: SparseTensor, *, on_error: OnFailure = "raise"
     ) -> SparseTensor:
-        """The product of operands with the planned indices, slot for slot.
+        """The product of operands with the planned indices, in the same order.
 
         Args:
             a: The left operand, before any transposition.
@@ -197,18 +201,25 @@ class MatmulPlan:
             on_error: If their indices are others: "raise", under `jit` too, or give "nan".
         """
         require_on_failure(on_error)
-        pairs = []
+        pairs, factors = [], []
         for name, x, indices, shape in zip(
             "ab", (a, b), self._operand_indices, self._shapes, strict=False
         ):
-            if (require_sparse(x, name).shape, x.capacity) != (shape, len(indices)):
+            x = as_sparse(x, name)
+            if x.shape != shape or x.capacity < len(indices):
                 raise ValueError(
                     f"`{name}` has shape {x.shape} and capacity {x.capacity}, but the plan is for "
                     f"shape {shape} and capacity {len(indices)}. Plan this product."
                 )
+            if x.capacity > len(indices):
+                is_entry = all_in_range(indices, shape)
+                x, fits = repadded(x, is_entry)
+                indices = jnp.where(is_entry[:, None], indices, PADDING)
+                pairs.append((fits.astype(np.int32), jnp.int32(1)))
             if x.indices is not indices:
                 pairs.append((x.indices, indices))
-        values = _run_plan(a.values, b.values, self._patterns, self._sizes, self._flags)
+            factors.append(x.values)
+        values = _run_plan(*factors, self._patterns, self._sizes, self._flags)
         if pairs:
             message = "The operands do not have the indices that were planned. Plan this product."
             values = guard(values, _any_differ(pairs), on_error, lambda: message)
@@ -250,19 +261,21 @@ def plan_matmul(
         >>> jax.jit(lambda a: plan(a, a))(path.with_values([4.0, 5.0]))
         SparseTensor(float32[3, 3], capacity=1, {(0, 2): 20.0})
     """
+    a, b = as_sparse(a, "a"), as_sparse(b, "b")
     flags = _Flags.checked(transpose_a, transpose_b, adjoint_a, adjoint_b)
-    left, right = _pattern_alone(a, "a"), _pattern_alone(b, "b")
+    left, right = _pattern_alone(a), _pattern_alone(b)
     if not is_concrete(left, right):
         raise TypeError(
             "The indices are traced, but a plan's size depends on them. Call plan_matmul outside "
             "jit, or pass capacity= to sparse_sparse_matmul."
         )
-    offsets, capacity, _ = _measure(a, b, flags, needs_size=True)
-    with jax.ensure_compile_time_eval():
-        plan = _plan(left, right, offsets, flags, capacity)
+    offsets, capacity, _ = _measure(a, b, flags)
+    require_countable(capacity)
+    plan = _plan(left, right, offsets, flags, capacity)
     return dataclasses.replace(plan, _operand_indices=(a.indices, b.indices))
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _plan(
     x: SparseTensor, y: SparseTensor, offsets: Array, flags: _Flags, capacity: int

@@ -13,7 +13,7 @@ from jsparse.ops.linalg.direct import LU, Cholesky, Substitution
 from jsparse.ops.linalg.failures import OnFailure
 from jsparse.ops.linalg.krylov import Krylov
 from jsparse.ops.linalg.matmul import matrix_transpose
-from jsparse.ops.linalg.matrices import require_square
+from jsparse.ops.linalg.matrices import as_square
 from jsparse.ops.linalg.systems import as_right_side, solve_system
 
 MethodName = Literal["direct", "cg", "bicgstab", "gmres"]
@@ -63,12 +63,13 @@ def solve(
     """
     require_choice(method, get_args(MethodName), "method")
     require_choice(preconditioner, ("jacobi", None), "preconditioner")
-    b = as_right_side(a, b, "b")
+    b = as_right_side(a := as_square(a), b, "b")
     if method == "direct":
         _refuse_unused(method, "an iterative method, such as 'cg'", x0=x0, tol=tol, maxiter=maxiter)
         if analysis is None and not positive_definite:
             return solve_system(LU(a.shape), a, b, None, on_error)
-        return solve_system(Cholesky(), a, b, analysis_for(a, analysis)._structure, on_error)
+        a, analysis = analysis_for(a, analysis)
+        return solve_system(Cholesky(), a, b, analysis._structure, on_error)
 
     _refuse_unused(method, "method='direct'", analysis=analysis)
     x0 = None if x0 is None else as_dense(x0, "x0")
@@ -114,6 +115,7 @@ def triangular_solve(
         >>> print(jsparse.triangular_solve(a, jnp.array([2.0, 9.0])))
         [1. 2.]
     """
+    a = as_square(a)
     if adjoint:
-        a, lower = matrix_transpose(require_square(a), conjugate=True), not lower
+        a, lower = matrix_transpose(a, conjugate=True), not lower
     return solve_system(Substitution(bool(lower), bool(unit_diagonal)), a, b, None, on_error)

@@ -17,7 +17,6 @@ from jsparse.ops.linalg.failures import Check, FirstFailure, OnFailure, require_
 from jsparse.ops.linalg.matrices import (
     block_diagonal_pattern,
     block_diagonal_shape,
-    require_square,
     working_dtype,
 )
 
@@ -61,7 +60,7 @@ def solve_system(
 
 
 def as_right_side(a: SparseTensor, b: ArrayLike, name: str) -> Array:
-    b, vector = as_dense(b, name), require_square(a).shape[:-1]
+    b, vector = as_dense(b, name), a.shape[:-1]
     if vector not in (b.shape, b.shape[:-1]):
         raise ValueError(
             f"`{name}` has shape {b.shape}, but for `a` of shape {a.shape} it must be {vector}, or "

@@ -12,7 +12,7 @@ from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import fit, true_positions
 from jsparse._core.checks import as_dense, as_ids, as_size
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, accumulator_dtype, as_indices, in_range
+from jsparse._core.indexing import PADDING, accumulator_dtype, as_indices, float_dtype, in_range
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.embedding.lookups import embedding_lookup
 from jsparse.ops.embedding.table import Table, TableLike, as_table
@@ -215,7 +215,7 @@ def _logits(
     remove_hits: bool,
 ) -> _Logits:
     with jax.numpy_dtype_promotion("standard"):
-        operand_dtype = jnp.result_type(weights.dtype, inputs)
+        operand_dtype = float_dtype(jnp.result_type(weights.dtype, inputs))
     dtype = accumulator_dtype(operand_dtype)
 
     def logits_of(ids: Array, expected_count: Array, subscripts: str) -> tuple[Array, Array]:

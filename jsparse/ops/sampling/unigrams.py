@@ -9,9 +9,11 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike
-from jsparse._core.checks import as_size
+from jsparse._core.checks import as_size, is_any_sparse
 from jsparse._core.indexing import in_range, is_concrete, take_rows
+from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
+from jsparse.ops.tensor.dense import to_dense
 
 # Checkpoints depend on this.
 _FAN_OUT = 32
@@ -36,13 +38,15 @@ class Unigrams:
 
     @classmethod
     def from_counts(
-        cls, counts: ArrayLike, distortion: float = 1.0, num_reserved_ids: int = 0
+        cls, counts: ArrayLike | SparseTensor, distortion: float = 1.0, num_reserved_ids: int = 0
     ) -> Self:
         """Gives class `num_reserved_ids + i` the weight `counts[i] ** distortion`.
 
         Reserved ids, and classes with a count of zero, are never drawn.
         """
         reserved = as_size(num_reserved_ids, "num_reserved_ids")
+        if is_any_sparse(counts):
+            counts = to_dense(counts)
         is_known = is_concrete(counts)
         counts = (np if is_known else jnp).asarray(counts, np.float32)
         if counts.ndim != 1 or counts.size == 0:
@@ -52,7 +56,13 @@ class Unigrams:
                 f"The counts run from {counts.min()} to {counts.max()}, but must be finite, not "
                 "negative, and not all zero."
             )
-        return cls(_levels(counts, distortion, reserved), reserved + len(counts))
+        levels = _levels(counts, distortion, reserved)
+        if is_concrete(levels) and not 0 < (total := float(levels[-1].sum())) < np.inf:
+            raise ValueError(
+                f"With `distortion`={distortion} the weights add up to {total} in float32, but "
+                "must have a finite, positive sum. Divide the counts by the largest of them."
+            )
+        return cls(levels, reserved + len(counts))
 
     @property
     def weights(self) -> Array:

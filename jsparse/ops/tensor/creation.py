@@ -1,5 +1,6 @@
 """New tensors."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -12,10 +13,14 @@ from jax import Array
 from jsparse._core.aliases import DTypeLike, Shape
 from jsparse._core.capacity import require_countable, true_positions
 from jsparse._core.checks import as_size
-from jsparse._core.indexing import take_rows
+from jsparse._core.indexing import computed_at_once, take_rows
+from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.ops.tensor.ordering import reorder, sum_in_place
 from jsparse.ops.tensor.slots import all_coordinates, index_dtype
+
+# Under `jit` a concrete pattern is a constant of the program, which must stay of modest size.
+_LONGEST_KNOWN_EYE = 2**24
 
 
 def eye(
@@ -30,7 +35,8 @@ def eye(
     rows = as_size(num_rows, "num_rows")
     shape = (rows, rows if num_columns is None else as_size(num_columns, "num_columns"))
     require_countable(min(shape))
-    indices = jax.lax.broadcasted_iota(np.int32, (min(shape), 2), 0)
+    with computed_at_once() if min(shape) <= _LONGEST_KNOWN_EYE else contextlib.nullcontext():
+        indices = jax.lax.broadcasted_iota(np.int32, (min(shape), 2), 0)
     return SparseTensor._unchecked(indices, jnp.ones(min(shape), dtype), shape)
 
 
@@ -57,6 +63,7 @@ def random(
     return _random(key, shape, count, jax.dtypes.canonicalize_dtype(dtype))
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _random(key: Array, shape: Shape, count: int, dtype: np.dtype) -> SparseTensor:
     value_key, *keys = jax.random.split(key, 2 + len(shape))

@@ -12,18 +12,28 @@ from jax import Array
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import (
     choose_capacity,
+    compact,
+    fit,
     guard_overflow,
     require_countable,
     true_positions,
 )
-from jsparse._core.checks import as_dense, as_scalar, require_sparse
+from jsparse._core.checks import (
+    as_dense,
+    as_fill,
+    as_sparse,
+    is_any_sparse,
+)
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range
+from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range, computed_at_once
+from jsparse._core.known_patterns import keeps_constants, keeps_patterns
 from jsparse._core.slices import IndexedSlices
+from jsparse._core.stacked import as_stacked
 from jsparse._core.strings import as_strings, blank_like, is_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import gather_rows, spmm, sum_by_row
 from jsparse.kernels.products.pattern import Pattern
+from jsparse.ops.tensor.ordering import require_sums_fit, sum_duplicates
 from jsparse.ops.tensor.resizing import with_capacity
 
 
@@ -37,7 +47,7 @@ def to_dense(
     Strings give a NumPy array, in which the last of several at one coordinate wins.
 
     Args:
-        sp_input: A `SparseTensor` or `IndexedSlices`.
+        sp_input: A `SparseTensor` or `IndexedSlices`, or a batch of either from `vmap`.
         default_value: The scalar at positions without an entry; zero by default.
         validate_indices: Has no effect, since slots may come in any order.
 
@@ -48,11 +58,15 @@ def to_dense(
     """
     if is_text(sp_input):
         return cast(Array, _strings_to_dense(sp_input, default_value))
+    if isinstance(sp_input, SparseTensor) and sp_input._is_batch:
+        sp_input = as_stacked(sp_input)
+    if not isinstance(sp_input, IndexedSlices):
+        sp_input = as_sparse(sp_input, "sp_input")
     if default_value is not None:
-        default_value = as_scalar(default_value, "default_value")
+        default_value = as_fill(default_value, sp_input.dtype, "default_value")
     if isinstance(sp_input, IndexedSlices):
-        return _slices_to_dense(sp_input, default_value)
-    return _to_dense(require_sparse(sp_input, "sp_input"), default_value)
+        return _slices_to_dense(require_sums_fit(sp_input, "sp_input"), default_value)
+    return _to_dense(require_sums_fit(sp_input, "sp_input"), default_value)
 
 
 @jax.jit
@@ -96,12 +110,12 @@ def _slices_to_dense(slices: IndexedSlices, default: Array | None) -> Array:
 
 
 def from_dense(
-    tensor: ArrayLike, *, capacity: int | None = None, on_error: OnError = "raise"
+    tensor: ArrayLike | SparseTensor, *, capacity: int | None = None, on_error: OnError = "raise"
 ) -> SparseTensor:
     """The non-zero elements of an array, in row-major order. NaN is not zero; an empty string is.
 
     Args:
-        tensor: A dense array.
+        tensor: A dense array. A sparse one, SciPy's and JAX's included, is not made dense.
         capacity: The number of slots. By default it is exact, and under `jit` `tensor.size`.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
 
@@ -113,18 +127,31 @@ def from_dense(
         filled = strings.astype(bool)
         entries = SparseTensor(np.argwhere(filled), strings[filled], strings.shape)
         return with_capacity(entries, capacity, on_error=on_error)
-    dense = as_dense(tensor, "tensor")
+    if is_any_sparse(tensor):
+        tensor = require_sums_fit(as_sparse(tensor, "tensor"), "tensor")
+        return fit(*_nonzero_entries(tensor), capacity, on_error)
+    with computed_at_once(tensor):
+        dense = as_dense(tensor, "tensor")
     require_countable(dense.size)
     count = _count_nonzero(dense)
     result = _from_dense(dense, choose_capacity(count, dense.size, capacity))
     return guard_overflow(result, count, dense.size, on_error)
 
 
+@keeps_constants
+@jax.jit
+def _nonzero_entries(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
+    summed, _ = sum_duplicates(tensor)
+    return compact(summed, summed.values.astype(bool))
+
+
+@keeps_patterns
 @jax.jit
 def _count_nonzero(dense: Array) -> Array:
     return (dense != jnp.zeros((), dense.dtype)).sum(dtype=np.int32)
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnames="capacity")
 def _from_dense(dense: Array, capacity: int) -> SparseTensor:
     # At rank 0 no slot can be padding, so the spare ones hold zeros.

@@ -14,19 +14,29 @@ from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Scalar, Shape
 from jsparse._core.capacity import compact, fit
 from jsparse._core.checks import (
     as_dense,
+    as_operand,
     as_scalar,
+    as_sparse,
+    is_any_sparse,
     require_real,
     require_same_shape,
     require_sparse,
 )
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import accumulator_dtype, float_dtype, is_concrete, take_rows
+from jsparse._core.indexing import (
+    accumulator_dtype,
+    computed_at_once,
+    float_dtype,
+    is_concrete,
+    take_rows,
+)
+from jsparse._core.known_patterns import keeps_constants, keeps_patterns
 from jsparse._core.strings import is_sparse, is_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import Groups, group
 from jsparse.kernels.merge.kernel import Entries, merge_entries, sum_groups
 from jsparse.ops.tensor.dense import to_dense
-from jsparse.ops.tensor.ordering import sum_duplicates, sum_in_place
+from jsparse.ops.tensor.ordering import require_sums_fit, sum_duplicates, sum_in_place, widened
 from jsparse.ops.tensor.slots import index_dtype, join_slots, sides_of
 
 
@@ -80,13 +90,50 @@ def add(
         >>> jsparse.add(a, jsparse.SparseTensor([[0]], [10.0], (3,)))
         SparseTensor(float32[3], capacity=2, {(0,): 11.0, (2,): 5.0})
     """
-    if not (is_sparse(a) and is_sparse(b)):
-        a, b = (as_dense(a, "a"), b) if is_sparse(b) else (require_sparse(a, "a"), as_dense(b, "b"))
-        require_same_shape(a, b, "a", "b")
-        return _add_dense(*((a, b) if is_sparse(a) else (b, a)))
+    a, b = _as_terms(a, b)
+    return _sum_of(a, b, threshold, capacity, on_error)
+
+
+def subtract(a: SparseTensor | ArrayLike, b: SparseTensor | ArrayLike) -> SparseTensor | Array:
+    """`a - b`; see `add`."""
+    a, b = _as_terms(a, b)
+    # In their own dtype, unsigned integers would wrap around before the sum promotes them.
+    dtype = jnp.result_type(*(x.values if is_sparse(x) else x for x in (a, b)))
+    if jnp.issubdtype(b.dtype, jnp.integer) or b.dtype == bool:
+        b = astype(b, dtype) if is_sparse(b) else b.astype(dtype)
+    return _sum_of(a, negative(b) if is_sparse(b) else -b, 0, None, "raise")
+
+
+def negative(tensor: SparseTensor) -> SparseTensor:
+    return tensor.with_values(-tensor.values)
+
+
+def _as_terms(
+    a: SparseTensor | ArrayLike, b: SparseTensor | ArrayLike
+) -> tuple[SparseTensor | Array, SparseTensor | Array]:
+    a, b = as_operand(a, "a") if is_any_sparse(b) else as_sparse(a, "a"), as_operand(b, "b")
+    if a.shape != b.shape and not (is_sparse(a) and is_sparse(b)):
+        raise ValueError(
+            f"`a` has shape {a.shape} and `b` has shape {b.shape}, but they must be equal. For the "
+            "dense sum, broadcast the array with jnp.broadcast_to; to change only the entries, use "
+            "jsparse.dense_cwise_add."
+        )
     require_same_shape(a, b, "a", "b")
+    for name, x in (("a", a), ("b", b)):
+        if is_sparse(x):
+            require_sums_fit(x, name)
+    return a, b
+
+
+def _sum_of(
+    a: PyTree, b: PyTree, threshold: Scalar, capacity: int | None, on_error: OnError
+) -> SparseTensor | Array:
+    if not (is_sparse(a) and is_sparse(b)):
+        return _add_dense(*((a, b) if is_sparse(a) else (b, a)))
     if not (isinstance(threshold, int | float) and threshold == 0):
-        total, count = _add_above(a, b, as_scalar(threshold, "threshold"))
+        with computed_at_once(threshold):
+            least = as_scalar(threshold, "threshold")
+        total, count = _add_above(a, b, least)
     elif a.indices is b.indices:  # The capacity then stays, so `x + x` can be a loop's carry.
         total, count = _add_aligned(a, b)
     else:
@@ -94,6 +141,7 @@ def add(
     return fit(total, count, capacity, on_error, math.prod(a.shape))
 
 
+@keeps_patterns
 @jax.jit
 def _add(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
     dtypes = index_dtype((), a.indices, b.indices), jnp.result_type(a.values, b.values)
@@ -102,18 +150,20 @@ def _add(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
     return SparseTensor._unchecked(indices, values, a.shape), count
 
 
+@keeps_patterns
 @jax.jit
 def _add_aligned(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
     return sum_duplicates(a.with_values(a.values + b.values))
 
 
+@keeps_constants
 @jax.jit
 def _add_above(a: SparseTensor, b: SparseTensor, threshold: Array) -> tuple[SparseTensor, Array]:
     joined = join_slots([a, b])
     groups = group(joined.indices, joined.shape)
     sums, (in_a, in_b) = sum_groups(joined.values, groups), sides_of(groups, a.capacity)
     is_small = in_a & in_b & (jnp.abs(sums) < threshold)
-    return compact(_of_groups(groups, sums, a.shape), (in_a | in_b) & ~is_small)
+    return compact(of_groups(groups, sums, a.shape), (in_a | in_b) & ~is_small)
 
 
 @jax.jit
@@ -166,22 +216,23 @@ def _extreme(
     capacity: int | None,
     on_error: OnError,
 ) -> SparseTensor:
-    require_real(require_sparse(a, "sp_a"), "sp_a")
-    require_real(require_sparse(b, "sp_b"), "sp_b")
+    require_real(a := require_sums_fit(as_sparse(a, "sp_a"), "sp_a"), "sp_a")
+    require_real(b := require_sums_fit(as_sparse(b, "sp_b"), "sp_b"), "sp_b")
     require_same_shape(a, b, "sp_a", "sp_b")
     result, count = _on_union(pick, a, b)
     return fit(result, count, capacity, on_error, math.prod(a.shape))
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=0)
 def _on_union(
     combine: Callable[..., Array], a: SparseTensor, b: SparseTensor
 ) -> tuple[SparseTensor, Array]:
-    groups, left, right = _paired(a, b)
-    return _of_groups(groups, combine(left, right), a.shape), groups.size
+    groups, left, right = paired(a, b)
+    return of_groups(groups, combine(left, right), a.shape), groups.size
 
 
-def _paired(a: SparseTensor, b: SparseTensor) -> tuple[Groups, Array, Array]:
+def paired(a: SparseTensor, b: SparseTensor) -> tuple[Groups, Array, Array]:
     """The coordinates that either tensor has, and the value of each tensor at them."""
     joined = join_slots([a, b])
     groups = group(joined.indices, joined.shape)
@@ -190,30 +241,34 @@ def _paired(a: SparseTensor, b: SparseTensor) -> tuple[Groups, Array, Array]:
     return groups, left, sum_groups(jnp.where(is_left, zero, joined.values), groups)
 
 
-def _of_groups(groups: Groups, values: Array, shape: Shape) -> SparseTensor:
+def of_groups(groups: Groups, values: Array, shape: Shape) -> SparseTensor:
     return SparseTensor._unchecked(groups.distinct_keys(), values, shape)
 
 
 def multiply(a: SparseTensor, b: SparseTensor | ArrayLike) -> SparseTensor:
     """`a * b`. With a dense `b` the slots stay; two tensors give the entries that both have."""
-    if not is_sparse(b):
+    require_sums_fit(require_sparse(a, "a"), "a")
+    if not is_any_sparse(b):
         return a.with_values(_scaled(a, _as_broadcast(b, "the dense factor", a), False))
+    b = require_sums_fit(as_sparse(b, "b"), "b")
     require_same_shape(a, b, "the left factor", "the right factor")
     product, count = _multiply(a, b)
     return fit(product, count, None, bound=min(a.capacity, b.capacity))
 
 
+@keeps_patterns
 @jax.jit
 def _multiply(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
-    groups, left, right = _paired(a, b)
+    groups, left, right = paired(a, b)
     in_both = jnp.logical_and(*sides_of(groups, a.capacity))
     left, right = (jnp.where(in_both, x, jnp.zeros_like(x)) for x in (left, right))
-    return compact(_of_groups(groups, left * right, a.shape), in_both)
+    return compact(of_groups(groups, left * right, a.shape), in_both)
 
 
 def divide(a: SparseTensor, b: SparseTensor | ArrayLike) -> SparseTensor:
     """`a / b`, at the slots of `a`."""
-    return a.with_values(_scaled(a, _as_broadcast(b, "the divisor", a), True))
+    divisor = _as_broadcast(b, "the divisor", require_sparse(a, "the dividend"))
+    return a.with_values(_scaled(a, divisor, True))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -237,7 +292,8 @@ def dense_cwise_add(sp_t: SparseTensor, dense_t: ArrayLike) -> SparseTensor:
         >>> jsparse.dense_cwise_add(jsparse.SparseTensor([[2]], [5.0], (3,)), jnp.arange(3.0))
         SparseTensor(float32[3], capacity=1, {(2,): 7.0})
     """
-    dense = _as_broadcast(dense_t, "dense_t", require_sparse(sp_t, "sp_t"))
+    sp_t = require_sums_fit(as_sparse(sp_t, "sp_t"), "sp_t")
+    dense = _as_broadcast(dense_t, "dense_t", sp_t)
     return sp_t.with_values(_shifted(sp_t, dense))
 
 
@@ -290,7 +346,10 @@ def map_values(op: Callable[..., ArrayLike], *args: PyTree, **kwargs: PyTree) ->
         >>> jsparse.map_values(jnp.add, jsparse.SparseTensor([[2]], [5.0], (3,)), 1.0)
         SparseTensor(float32[3], capacity=1, {(2,): 6.0})
     """
-    leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_sparse)
+    leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_any_sparse)
+    leaves = [
+        require_sums_fit(as_sparse(x, "args"), "args") if is_any_sparse(x) else x for x in leaves
+    ]
     tensors = list(filter(is_sparse, leaves))
     if not tensors:
         raise TypeError("`args` and `kwargs` hold no SparseTensor, but map_values needs one.")
@@ -314,7 +373,7 @@ def _values_at(tensor: SparseTensor, pattern: SparseTensor) -> Array:
     require_same_shape(pattern, tensor, "the first tensor", "another tensor")
     if tensor.indices is pattern.indices:
         return sum_in_place(tensor)[0]
-    values, differ = _look_up(tensor, pattern.indices)
+    values, differ = look_up(tensor, pattern.indices)
     if is_concrete(differ) and differ:
         raise ValueError(
             "The tensors among the arguments have different coordinates, but map_values needs the "
@@ -324,10 +383,10 @@ def _values_at(tensor: SparseTensor, pattern: SparseTensor) -> Array:
 
 
 @jax.jit
-def _look_up(tensor: SparseTensor, indices: Array) -> tuple[Array, Array]:
+def look_up(tensor: SparseTensor, indices: Array) -> tuple[Array, Array]:
     """The tensor's values at these coordinates, and whether its own are any others."""
     asked = SparseTensor._unchecked(indices, jnp.zeros(len(indices), tensor.dtype), tensor.shape)
-    groups, _, sums = _paired(asked, tensor)
+    groups, _, sums = paired(asked, tensor)
     values = take_rows(sums, groups.numbers_by_slot()[: len(indices)])
     return values, jnp.not_equal(*sides_of(groups, len(indices))).any()
 
@@ -354,5 +413,6 @@ def astype(tensor: SparseTensor, dtype: DTypeLike) -> SparseTensor:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     rounds = jnp.issubdtype(tensor.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact)
     if rounds or (dtype == bool) != (tensor.dtype == bool):
-        return tensor.with_values(sum_in_place(tensor)[0].astype(dtype))
+        summed = sum_in_place(widened(require_sparse(tensor, "the tensor")))[0]
+        return tensor.with_values(summed.astype(dtype))
     return tensor.with_values(tensor.values.astype(dtype))

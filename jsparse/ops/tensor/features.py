@@ -14,13 +14,15 @@ from jsparse._core.checks import (
     aligned_values,
     as_dense,
     as_size,
+    as_sparse,
     ids_of,
+    is_any_sparse,
     require_rank,
     require_same_shape,
-    require_sparse,
 )
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import all_in_range, as_indices, is_concrete
+from jsparse._core.indexing import all_in_range, as_indices, is_concrete, widened_dtype
+from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.tensor.dense import to_dense
@@ -38,6 +40,7 @@ def to_indicator(sp_input: SparseTensor, vocab_size: int) -> Array:
         [[ True False  True]
          [False False False]]
     """
+    sp_input = as_sparse(sp_input, "sp_input")
     ids, size = _as_vocabulary_ids(sp_input, vocab_size, "sp_input")
     marks = sp_input.with_values(jnp.ones(sp_input.capacity, bool))
     return to_dense(_by_ids(marks, [ids], sp_input.ndim - 1, (size,)))
@@ -62,7 +65,9 @@ def merge(
         >>> jsparse.merge(ids, ids.with_values([0.5, 4.0]), 9)
         SparseTensor(float32[2, 9], capacity=2, {(0, 7): 0.5, (1, 2): 4.0})
     """
-    tensors = sp_ids if isinstance(sp_ids, Sequence) else [sp_ids]
+    tensors = [
+        as_sparse(x, "sp_ids") for x in (sp_ids if isinstance(sp_ids, Sequence) else [sp_ids])
+    ]
     sizes = vocab_size if isinstance(vocab_size, Sequence) else np.atleast_1d(vocab_size)
     if not tensors or len(tensors) != len(sizes):
         raise ValueError(
@@ -78,11 +83,12 @@ def merge(
 
 
 def _as_vocabulary_ids(tensor: SparseTensor, vocab_size: int, name: str) -> tuple[Array, int]:
-    require_rank(require_sparse(tensor, name), name, 1)
+    require_rank(tensor, name, 1)
     size = as_size(vocab_size, "vocab_size")
     return ids_of(tensor, size, name, "vocab_size"), size
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _by_ids(
     tensor: SparseTensor, ids: Sequence[Array], leading: int, sizes: tuple[int, ...]
@@ -129,7 +135,7 @@ def bincount(
         raise ValueError(f"`axis` is {axis}, but must be 0 or None (everything) or -1 (each row).")
     if binary_output and weights is not None:
         raise ValueError("`weights` would have no effect with binary_output=True. Pass only one.")
-    if not isinstance(values, SparseTensor):
+    if not is_any_sparse(values):
         values = as_indices(values, "values")
         if weights is not None:
             weights = as_dense(weights, "weights")
@@ -139,7 +145,10 @@ def bincount(
     ids = as_indices(tensor.values, "values")
     if weights is None:
         weights = jnp.ones(tensor.capacity, bool if binary_output else np.int32)
-    terms = tensor.with_values(aligned_values(weights, "weights", tensor, "values"))
+    weights = aligned_values(weights, "weights", tensor, "values")
+    terms = tensor.with_values(
+        weights if binary_output else weights.astype(widened_dtype(weights.dtype))
+    )
     leading = max(0, tensor.ndim - 1) if axis == -1 else 0
     width = _number_of_bins(tensor, minlength, maxlength)
     counts, count = sum_duplicates(_by_ids(terms, [ids], leading, (width,)))

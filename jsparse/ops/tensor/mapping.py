@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from jsparse._core.aliases import SameTree
 from jsparse._core.capacity import choose_expanded_capacity, take_slots
-from jsparse._core.checks import require_rank, require_sparse
+from jsparse._core.checks import as_sparse, require_rank
 from jsparse._core.failures import OnError, guard
+from jsparse._core.stacked import as_stacked
 from jsparse._core.strings import is_sparse
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.tensor.resizing import trim
@@ -42,7 +43,7 @@ def map_fn(
         >>> print(jsparse.map_fn(jsparse.reduce_sum, a))
         [3. 4.]
     """
-    require_rank(require_sparse(elems, "elems"), "elems", 1)
+    require_rank(elems := as_sparse(elems, "elems"), "elems", 1)
     rows, longest = _find_rows(elems)
     size = choose_expanded_capacity(longest, math.prod(elems.shape[1:]), elems.capacity, capacity)
 
@@ -59,7 +60,7 @@ def map_fn(
     if size < elems.capacity:
         results = guard(results, longest > size, on_error, message, longest)
     return jax.tree.map(
-        lambda x: trim(_stacked(x)) if is_sparse(x) else x, results, is_leaf=is_sparse
+        lambda x: trim(as_stacked(x).joined()) if is_sparse(x) else x, results, is_leaf=is_sparse
     )
 
 
@@ -68,11 +69,3 @@ def _find_rows(tensor: SparseTensor) -> tuple[Matches, Array]:
     every_row = jnp.arange(tensor.shape[0], dtype=np.int32)[:, None]
     rows = match(project(tensor, [0]).indices, every_row, tensor.shape[:1])
     return rows, rows.counts.max(initial=0)
-
-
-@jax.jit
-def _stacked(batch: SparseTensor) -> SparseTensor:
-    """One tensor from a tensor whose leaves have a leading axis."""
-    rows = lax.broadcasted_iota(batch.indices.dtype, (*batch.values.shape, 1), 0)
-    indices = lax.collapse(jnp.concatenate([rows, batch.indices], axis=2), 0, 2)
-    return SparseTensor._unchecked(indices, batch.values.ravel(), (len(rows), *batch.shape))

@@ -2,16 +2,26 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jsparse._core.capacity import Sparse, choose_capacity, fit, guard_overflow
-from jsparse._core.checks import as_axis, require_sparse
+from jsparse._core.checks import as_axis, as_sparse, require_one_example
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import read_rows, write_rows
-from jsparse._core.slices import IndexedSlices
+from jsparse._core.indexing import (
+    is_concrete,
+    is_narrow_integer,
+    read_rows,
+    untraced,
+    widened_dtype,
+    write_rows,
+)
+from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.slices import IndexedSlices, RowTerms
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.compress.kernel import compress
@@ -21,33 +31,46 @@ from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.products.terms import sum_terms
 
 
+@overload
+def reorder(sp_input: SparseTensor, *, return_order: Literal[False] = ...) -> SparseTensor: ...
+@overload
+def reorder(
+    sp_input: SparseTensor, *, return_order: Literal[True]
+) -> tuple[SparseTensor, Array]: ...
 @moves_strings
-def reorder(sp_input: SparseTensor) -> SparseTensor:
+def reorder(
+    sp_input: SparseTensor, *, return_order: bool = False
+) -> SparseTensor | tuple[SparseTensor, Array]:
     """Sorts the slots into row-major order. Duplicates stay, in order, and padding goes last.
 
-    No op needs sorted input, but products are faster on it.
+    No op needs sorted input, but products are faster on it. For `return_order`, see `prepare`.
 
     Examples:
         >>> jsparse.reorder(jsparse.SparseTensor([[2], [0]], [5.0, 1.0], (3,)))
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 5.0})
     """
-    return sp_input if is_known_sorted(require_sparse(sp_input, "sp_input")) else _reorder(sp_input)
+    sp_input = as_sparse(sp_input, "sp_input")
+    if is_known_sorted(sp_input) and not return_order:
+        return sp_input
+    ordered, order = _reorder(sp_input)
+    return (ordered, order) if return_order else ordered
 
 
+@keeps_patterns
 @jax.jit
-def _reorder(tensor: SparseTensor) -> SparseTensor:
-    if tensor.capacity == 0:
-        return tensor
+def _reorder(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
+    if tensor.capacity == 0 or is_known_sorted(tensor):
+        return tensor, jnp.arange(tensor.capacity, dtype=np.int32)
     groups = group(tensor.indices, tensor.shape)
     values = read_rows(tensor.values, groups.order)
     values = jnp.where(groups.numbers >= 0, values, jnp.zeros_like(values))
-    return SparseTensor._unchecked(groups.keys, values, tensor.shape)
+    return SparseTensor._unchecked(groups.keys, values, tensor.shape), groups.order
 
 
 def coalesce(
     sp_input: Sparse, *, capacity: int | None = None, on_error: OnError = "raise"
 ) -> Sparse:
-    """Sorts the entries and sums the duplicates. Sums of zero stay.
+    """Sorts the entries and sums the duplicates. Sums of zero stay, and narrow integers widen.
 
     Args:
         sp_input: A `SparseTensor` or `IndexedSlices`.
@@ -60,11 +83,46 @@ def coalesce(
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 7.0})
     """
     if isinstance(sp_input, IndexedSlices):
-        return _coalesce_slices(sp_input, capacity, on_error)
-    summed, count = sum_duplicates(require_sparse(sp_input, "sp_input"))
+        return _coalesce_slices(
+            widened(require_one_example(sp_input, "sp_input")), capacity, on_error
+        )
+    summed, count = sum_duplicates(widened(as_sparse(sp_input, "sp_input")))
     return fit(summed, count, capacity, on_error)
 
 
+def widened(sparse: Sparse) -> Sparse:
+    """The same slots, with narrow integers in the dtype of their sums."""
+    if not is_narrow_integer(sparse.dtype):
+        return sparse
+    values = sparse.values.astype(widened_dtype(sparse.dtype))
+    if isinstance(sparse, IndexedSlices):
+        return IndexedSlices._from_terms(RowTerms(sparse.indices, values), sparse.shape)
+    return sparse.with_values(values)
+
+
+def require_sums_fit(sparse: Sparse, name: str) -> Sparse:
+    """For ops that sum duplicates and keep the dtype. Traced integers wrap around, as in JAX."""
+    if not (is_narrow_integer(sparse.dtype) and sparse.capacity and is_concrete(sparse)):
+        return sparse
+    with untraced():
+        wide = widened(sparse)
+        sums = np.asarray(_summed_values(wide))
+    if (is_lost := sums.astype(sparse.dtype) != sums).any():
+        raise ValueError(
+            f"`{name}` has duplicates that add up to {sums[is_lost][0]}, which its dtype "
+            f"{sparse.dtype} cannot hold. Pass jsparse.coalesce({name}), which widens the dtype."
+        )
+    return sparse
+
+
+@jax.jit
+def _summed_values(sparse: SparseTensor | IndexedSlices) -> Array:
+    if isinstance(sparse, SparseTensor):
+        return sum_in_place(sparse)[0]
+    return jax.vmap(_summed_values)(sparse) if sparse.indices.ndim > 1 else coalesce(sparse).values
+
+
+@keeps_patterns
 @jax.jit
 def sum_duplicates(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
     """The coalesced tensor at the same capacity, and its number of entries."""
@@ -120,7 +178,8 @@ def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> Spar
         >>> jsparse.transpose(jsparse.SparseTensor([[0, 2]], [5.0], (1, 3)))
         SparseTensor(float32[3, 1], capacity=1, {(2, 0): 5.0})
     """
-    rank = require_sparse(sp_input, "sp_input").ndim
+    sp_input = as_sparse(sp_input, "sp_input")
+    rank = sp_input.ndim
     axes = range(rank)[::-1] if perm is None else [as_axis(axis, rank, "perm") for axis in perm]
     if sorted(axes) != list(range(rank)):
         raise ValueError(f"`perm` is {list(axes)}, but must name each of the {rank} axes once.")
@@ -134,37 +193,59 @@ def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> Spar
     )
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnames="columns")
 def _pick_columns(indices: Array, columns: tuple[int, ...]) -> Array:
     return jnp.stack([indices[:, column] for column in columns], axis=1)
 
 
-def prepare(sp_input: SparseTensor) -> SparseTensor:
+@overload
+def prepare(sp_input: SparseTensor, *, return_order: Literal[False] = ...) -> SparseTensor: ...
+@overload
+def prepare(
+    sp_input: SparseTensor, *, return_order: Literal[True]
+) -> tuple[SparseTensor, Array]: ...
+def prepare(
+    sp_input: SparseTensor, *, return_order: bool = False
+) -> SparseTensor | tuple[SparseTensor, Array]:
     """Sorts a matrix and adds its compressed rows and columns, for use in many products.
 
     Products and their gradients then need no sorting. The result is still a `SparseTensor`, with
     the slots of `reorder(sp_input)`; `with_values` and `transpose` keep it prepared. It takes
     about three more integers a slot, and compiles separately from an unprepared one.
 
+    Args:
+        sp_input: A matrix.
+        return_order: Also returns `order`, the slot of `sp_input` that each new slot came from.
+            Data for each slot of `sp_input`, such as edge weights, must follow as `data[order]`.
+
     Examples:
         >>> a = jsparse.prepare(jsparse.SparseTensor([[1, 0], [0, 1]], [2.0, 3.0], (2, 2)))
         >>> print(a.is_prepared, a @ jnp.array([1.0, 10.0]))
         True [30.  2.]
+        >>> edges = jsparse.SparseTensor([[1, 0], [0, 1]], [1.0, 1.0], (2, 2))
+        >>> a, order = jsparse.prepare(edges, return_order=True)
+        >>> a.with_values(jnp.array([10.0, 0.5])[order])
+        SparseTensor(float32[2, 2], capacity=2, prepared, {(0, 1): 0.5, (1, 0): 10.0})
     """
-    if require_sparse(sp_input, "sp_input").ndim != 2:
+    if (sp_input := as_sparse(sp_input, "sp_input")).ndim != 2:
         raise ValueError(
             f"`sp_input` has shape {sp_input.shape}, but only a matrix can be prepared."
         )
-    return _prepare(sp_input)
+    prepared, order = _prepare(sp_input)
+    return (prepared, order) if return_order else prepared
 
 
+@keeps_patterns
 @jax.jit
-def _prepare(matrix: SparseTensor) -> SparseTensor:
-    matrix = reorder(matrix)
+def _prepare(matrix: SparseTensor) -> tuple[SparseTensor, Array]:
+    matrix, order = _reorder(matrix)
     (rows, cols), (num_rows, num_cols) = matrix.indices.T, matrix.shape
     by_row = compress(rows, cols, num_rows, num_cols)._replace(slots=None)
     by_col = compress(cols, rows, num_cols, num_rows)
-    return SparseTensor._unchecked(matrix.indices, matrix.values, matrix.shape, (by_row, by_col))
+    return SparseTensor._unchecked(
+        matrix.indices, matrix.values, matrix.shape, (by_row, by_col)
+    ), order
 
 
 def is_known_sorted(tensor: SparseTensor) -> bool:

@@ -9,11 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import AxisOrAxes, Shape
+from jsparse._core.aliases import AxisOrAxes, Scalar, Shape
 from jsparse._core.capacity import MOST_SLOTS, compact, fit
-from jsparse._core.checks import as_axes, require_rank, require_real, require_sparse
+from jsparse._core.checks import (
+    as_axes,
+    as_fill,
+    as_sparse,
+    require_rank,
+    require_real,
+)
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, flatten_coordinates, take_rows
+from jsparse._core.indexing import (
+    PADDING,
+    flatten_coordinates,
+    float_dtype,
+    take_rows,
+    widened_dtype,
+)
+from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.axis_sums.kernel import axis_sums
 from jsparse.kernels.group.kernel import group
@@ -21,7 +34,7 @@ from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.ops.embedding.segments import segment_extreme, segment_softmax
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.elementwise import astype
-from jsparse.ops.tensor.ordering import sum_duplicates, sum_in_place
+from jsparse.ops.tensor.ordering import require_sums_fit, sum_duplicates, sum_in_place, widened
 from jsparse.ops.tensor.shapes import expand_dims
 from jsparse.ops.tensor.slots import all_coordinates, project
 
@@ -64,7 +77,7 @@ def reduce_sum(
     capacity: int | None = None,
     on_error: OnError = "raise",
 ) -> SparseTensor | Array:
-    """Sums over some axes. Booleans are counted.
+    """Sums over some axes. Booleans are counted, and narrow integers widen as in `jnp.sum`.
 
     Args:
         sp_input: A tensor.
@@ -90,6 +103,8 @@ def reduce_max(
     axis: AxisOrAxes | None = ...,
     keepdims: bool | None = ...,
     output_is_sparse: Literal[False] = ...,
+    *,
+    fill_value: Scalar | None = ...,
 ) -> Array: ...
 @overload
 def reduce_max(
@@ -110,6 +125,7 @@ def reduce_max(
     *,
     capacity: int | None = ...,
     on_error: OnError = ...,
+    fill_value: Scalar | None = ...,
 ) -> SparseTensor | Array: ...
 def reduce_max(
     sp_input: SparseTensor,
@@ -119,18 +135,21 @@ def reduce_max(
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
+    fill_value: Scalar | None = None,
 ) -> SparseTensor | Array:
     """The largest entry over some axes. For the arguments, see `reduce_sum`.
 
-    As in TensorFlow, implicit zeros do not count, and a slice without entries gives zero. Ties
-    share the gradient equally.
+    As in TensorFlow, implicit zeros do not count, and a slice without entries gives zero, or in a
+    dense result `fill_value`. Ties share the gradient equally.
 
     Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [0, 2]], [-3.0, -1.0], (2, 3))
         >>> print(jsparse.reduce_max(a, axis=1))
         [-1.  0.]
     """
-    return _reduce("max", sp_input, axis, keepdims, output_is_sparse, capacity, on_error)
+    return _reduce(
+        "max", sp_input, axis, keepdims, output_is_sparse, capacity, on_error, fill_value
+    )
 
 
 @overload
@@ -139,6 +158,8 @@ def reduce_min(
     axis: AxisOrAxes | None = ...,
     keepdims: bool | None = ...,
     output_is_sparse: Literal[False] = ...,
+    *,
+    fill_value: Scalar | None = ...,
 ) -> Array: ...
 @overload
 def reduce_min(
@@ -159,6 +180,7 @@ def reduce_min(
     *,
     capacity: int | None = ...,
     on_error: OnError = ...,
+    fill_value: Scalar | None = ...,
 ) -> SparseTensor | Array: ...
 def reduce_min(
     sp_input: SparseTensor,
@@ -168,6 +190,7 @@ def reduce_min(
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
+    fill_value: Scalar | None = None,
 ) -> SparseTensor | Array:
     """The smallest entry over some axes. See `reduce_max`.
 
@@ -176,7 +199,9 @@ def reduce_min(
         >>> print(jsparse.reduce_min(a, axis=1))
         [1. 0.]
     """
-    return _reduce("min", sp_input, axis, keepdims, output_is_sparse, capacity, on_error)
+    return _reduce(
+        "min", sp_input, axis, keepdims, output_is_sparse, capacity, on_error, fill_value
+    )
 
 
 def reduce_sum_sparse(
@@ -194,7 +219,8 @@ def reduce_sum_sparse(
         >>> jsparse.reduce_sum_sparse(a, [], keep_dims=True)
         SparseTensor(float32[1, 1], capacity=1, {(0, 0): 5.0})
     """
-    axes = _all_if_empty(sp_input, reduction_axes)
+    sp_input = as_sparse(sp_input, "sp_input")
+    axes = _all_if_empty(sp_input.ndim, reduction_axes)
     return cast(SparseTensor, _reduce("sum", sp_input, axes, keep_dims, True, capacity, on_error))
 
 
@@ -213,12 +239,12 @@ def reduce_max_sparse(
         >>> jsparse.reduce_max_sparse(a, 1)
         SparseTensor(float32[3], capacity=2, {(0,): 1.0, (2,): 4.0})
     """
-    axes = _all_if_empty(sp_input, reduction_axes)
+    sp_input = as_sparse(sp_input, "sp_input")
+    axes = _all_if_empty(sp_input.ndim, reduction_axes)
     return cast(SparseTensor, _reduce("max", sp_input, axes, keep_dims, True, capacity, on_error))
 
 
-def _all_if_empty(tensor: SparseTensor, axes: AxisOrAxes | None) -> tuple[int, ...] | None:
-    rank = require_sparse(tensor, "sp_input").ndim
+def _all_if_empty(rank: int, axes: AxisOrAxes | None) -> tuple[int, ...] | None:
     return None if axes is None else as_axes(axes, rank, "reduction_axes") or None
 
 
@@ -230,30 +256,42 @@ def _reduce(
     is_sparse: bool,
     capacity: int | None,
     on_error: OnError,
+    fill_value: Scalar | None = None,
 ) -> SparseTensor | Array:
-    rank = require_sparse(tensor, "sp_input").ndim
+    tensor = as_sparse(tensor, "sp_input")
+    rank = tensor.ndim
     if kind != "sum":
-        require_real(tensor, "sp_input")
+        require_real(require_sums_fit(tensor, "sp_input"), "sp_input")
+    elif (dtype := widened_dtype(tensor.dtype)) != tensor.dtype:
+        tensor = astype(tensor, dtype)
     axes = tuple(range(rank)) if axis is None else as_axes(axis, rank)
     kept = tuple(k for k in range(rank) if k not in axes)
     shape = tuple(
         n if k in kept else 1 for k, n in enumerate(tensor.shape) if keepdims or k in kept
     )
-    if kind == "sum" and tensor.dtype == bool:
-        tensor = astype(tensor, np.int32)
+    fill = None if fill_value is None else as_fill(fill_value, tensor.dtype, "fill_value")
     if not is_sparse:
-        return _to_array(tensor, kind, kept, shape)
+        return _to_array(tensor, kind, kept, shape, fill)
+    if fill is not None:
+        raise ValueError(
+            "`fill_value` is for a dense result, since a sparse one has no entry for an empty "
+            "slice. Pass output_is_sparse=False."
+        )
     result, count = _to_tensor(tensor, kind, kept, shape)
     return fit(result, count, capacity, on_error, tensor.capacity)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _to_array(tensor: SparseTensor, kind: str, kept: Axes, shape: Shape) -> Array:
+def _to_array(
+    tensor: SparseTensor, kind: str, kept: Axes, shape: Shape, fill: Array | None
+) -> Array:
     if math.prod(shape) > MOST_SLOTS:
-        return to_dense(_to_tensor(tensor, kind, kept, shape)[0])
-    return _flat_result(tensor, kind, kept)[0].reshape(shape)
+        return to_dense(_to_tensor(tensor, kind, kept, shape)[0], fill)
+    dense, has_terms = _flat_result(tensor, kind, kept)
+    return (dense if fill is None else jnp.where(has_terms, dense, fill)).reshape(shape)
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _to_tensor(
     tensor: SparseTensor, kind: str, kept: Axes, shape: Shape
@@ -303,17 +341,18 @@ def softmax(sp_input: SparseTensor) -> SparseTensor:
         >>> jsparse.softmax(jsparse.SparseTensor([[0, 0], [0, 2]], [7.0, 7.0], (2, 3)))
         SparseTensor(float32[2, 3], capacity=2, {(0, 0): 0.5, (0, 2): 0.5})
     """
-    require_rank(require_sparse(sp_input, "sp_input"), "sp_input", 2)
+    require_rank(sp_input := as_sparse(sp_input, "sp_input"), "sp_input", 2)
     require_real(sp_input, "sp_input")
     return sp_input.with_values(_softmax(sp_input))
 
 
 @jax.jit
 def _softmax(tensor: SparseTensor) -> Array:
-    values, is_first = sum_in_place(tensor)
+    values, is_first = sum_in_place(widened(tensor))
     rows, shape = tensor.indices[:, :-1], tensor.shape[:-1]
     if (count := math.prod(shape)) <= tensor.capacity:
         ids = flatten_coordinates(rows, shape)
     else:
         ids, count = group(rows, shape).numbers_by_slot(), tensor.capacity
-    return segment_softmax(values, jnp.where(is_first, ids, PADDING), count)
+    shares = segment_softmax(values, jnp.where(is_first, ids, PADDING), count)
+    return shares.astype(float_dtype(tensor.dtype))

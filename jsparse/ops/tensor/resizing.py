@@ -2,10 +2,9 @@
 
 from typing import get_args
 
-from jsparse._core.capacity import compact, fit
-from jsparse._core.checks import as_size, require_choice, require_sparse
+from jsparse._core.capacity import compact, fit, is_exact
+from jsparse._core.checks import as_size, as_sparse, require_choice
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import is_concrete
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
 
@@ -28,7 +27,7 @@ def with_capacity(
         >>> jsparse.with_capacity(a, 4).capacity, jsparse.with_capacity(a)
         (4, SparseTensor(float32[3], capacity=1, {(2,): 5.0}))
     """
-    require_sparse(sp_input, "sp_input")
+    sp_input = as_sparse(sp_input, "sp_input")
     if capacity is not None and as_size(capacity, "capacity") >= sp_input.capacity:
         return fit(sp_input, sp_input.capacity, capacity, on_error)
     compacted, count = compact(sp_input)
@@ -40,6 +39,6 @@ def trim(
 ) -> SparseTensor:
     """Sizes a result whose padding may be anywhere. By default, under `jit` it stays there."""
     require_choice(on_error, get_args(OnError), "on_error")
-    if capacity is None and not is_concrete(tensor.indices):
+    if capacity is None and not is_exact(tensor.indices):
         return tensor
     return with_capacity(tensor, capacity, on_error=on_error)

@@ -17,23 +17,32 @@ from jsparse._core.capacity import (
     take_slots,
     true_positions,
 )
-from jsparse._core.checks import as_dense, as_scalar, require_sparse
+from jsparse._core.checks import (
+    as_dense,
+    as_operand,
+    as_scalar,
+    as_sparse,
+    require_held,
+    require_one_example,
+    require_same_shape,
+)
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, as_indices, in_range, take_rows
+from jsparse._core.indexing import PADDING, as_indices, computed_at_once, in_range, take_rows
+from jsparse._core.known_patterns import keeps_constants, keeps_patterns
 from jsparse._core.slices import IndexedSlices, RowTerms
 from jsparse._core.strings import as_strings, decode, is_text, moves_strings, number_in_order
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import sum_by_row
-from jsparse.ops.tensor.ordering import sum_in_place
+from jsparse.ops.tensor.elementwise import look_up
+from jsparse.ops.tensor.ordering import require_sums_fit, sum_in_place
 from jsparse.ops.tensor.resizing import trim
 from jsparse.ops.tensor.slots import as_slots, join_slots, match, project, relocate
 
 
-@moves_strings
 def retain(
     sp_input: SparseTensor,
-    to_retain: ArrayLike,
+    to_retain: ArrayLike | SparseTensor,
     *,
     capacity: int | None = None,
     on_error: OnError = "raise",
@@ -42,7 +51,8 @@ def retain(
 
     Args:
         sp_input: A tensor.
-        to_retain: A boolean for each slot, padding included.
+        to_retain: A boolean for each slot, padding included; or a boolean tensor of the same
+            shape, such as `sp_input > 0`.
         capacity: The result's number of slots. By default it is exact, and under `jit` that of
             the input.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
@@ -52,7 +62,12 @@ def retain(
         >>> jsparse.retain(a, a.values > 0)
         SparseTensor(float32[3], capacity=1, {(2,): 5.0})
     """
-    slots, keep = require_sparse(sp_input, "sp_input").capacity, as_dense(to_retain, "to_retain")
+    sp_input = as_sparse(sp_input, "sp_input")
+    with computed_at_once(to_retain, sp_input.indices):
+        slots, keep = sp_input.capacity, as_operand(to_retain, "to_retain")
+        if isinstance(keep, SparseTensor):
+            require_same_shape(sp_input, keep, "sp_input", "to_retain")
+            keep = look_up(keep, sp_input.indices)[0]
     if keep.shape != (slots,) or (keep.dtype != bool and slots):
         raise ValueError(
             f"`to_retain` is {keep.dtype}{list(keep.shape)}, but must be bool[{slots}]: one "
@@ -61,6 +76,8 @@ def retain(
     return trim(_retain(sp_input, keep), capacity, on_error)
 
 
+@moves_strings
+@keeps_patterns
 @jax.jit
 def _retain(tensor: SparseTensor, keep: Array) -> SparseTensor:
     return relocate(tensor, tensor.indices, tensor.shape, keep.astype(bool))
@@ -75,9 +92,16 @@ def drop_zeros(
         >>> jsparse.drop_zeros(jsparse.SparseTensor([[0], [2]], [0.0, 5.0], (3,)))
         SparseTensor(float32[3], capacity=1, {(2,): 5.0})
     """
-    if not is_text(require_sparse(sp_input, "sp_input")):
-        sp_input = sp_input.with_values(sum_in_place(sp_input)[0])
-    return retain(sp_input, sp_input.values.astype(bool), capacity=capacity, on_error=on_error)
+    if is_text(sp_input := as_sparse(sp_input, "sp_input")):
+        return retain(sp_input, sp_input.values.astype(bool), capacity=capacity, on_error=on_error)
+    return trim(_without_zeros(require_sums_fit(sp_input, "sp_input")), capacity, on_error)
+
+
+@keeps_constants
+@jax.jit
+def _without_zeros(tensor: SparseTensor) -> SparseTensor:
+    sums = sum_in_place(tensor)[0]
+    return _retain(tensor.with_values(sums), sums)
 
 
 def mask(
@@ -98,6 +122,7 @@ def mask(
             f"`a` must be IndexedSlices, but is a {type(a).__name__}. To drop entries of a "
             "SparseTensor, use jsparse.retain."
         )
+    require_one_example(a, "a")
     keep, count = _unmasked(a.indices, as_indices(mask_indices, "mask_indices"), a.shape[0])
     kept = _keep_slices(a, keep, choose_capacity(count, a.capacity, capacity))
     return guard_overflow(kept, count, a.capacity, on_error)
@@ -210,7 +235,8 @@ def fill_empty_rows(
         >>> print(filled, empty)
         SparseTensor(int32[2, 2], capacity=2, {(0, 0): 9, (1, 1): 5}) [ True False]
     """
-    shape = require_sparse(sp_input, "sp_input").shape
+    sp_input = as_sparse(sp_input, "sp_input")
+    shape = sp_input.shape
     if len(shape) != 2 or (shape[0] and not shape[1]):
         raise ValueError(
             f"`sp_input` has shape {shape}, but must be a matrix that has a column 0 to fill. "
@@ -221,6 +247,7 @@ def fill_empty_rows(
         default = np.array([default_value], object)
     else:
         default = as_scalar(default_value, "default_value")[None]
+        require_held(default_value, sp_input.dtype, "default_value")
     # As a tensor, so that a string is encoded along with the others.
     return _fill_empty_rows(sp_input, SparseTensor([[0]], default, (1,)), capacity, on_error)
 
@@ -229,18 +256,19 @@ def fill_empty_rows(
 def _fill_empty_rows(
     tensor: SparseTensor, default: SparseTensor, capacity: int | None, on_error: OnError
 ) -> tuple[SparseTensor, Array]:
-    filled, is_empty, count = _with_fillers(tensor, default.values)
+    filled, is_empty, count = _with_fillers(tensor, default)
     return fit(filled, count, capacity, on_error), is_empty
 
 
+@keeps_patterns
 @jax.jit
-def _with_fillers(tensor: SparseTensor, default: Array) -> tuple[SparseTensor, Array, Array]:
+def _with_fillers(tensor: SparseTensor, default: SparseTensor) -> tuple[SparseTensor, Array, Array]:
     height = tensor.shape[0]
     own_rows = project(tensor, [0]).indices[:, 0]
     is_empty = sum_by_row(jnp.ones(tensor.capacity, np.float32), own_rows, height) == 0
     rows = jnp.where(is_empty, jnp.arange(height, dtype=np.int32), PADDING)
     indices = jnp.stack([rows, jnp.zeros_like(rows)], axis=1)
-    values = jnp.broadcast_to(default.astype(tensor.dtype), (height,))
+    values = jnp.broadcast_to(default.values.astype(tensor.dtype), (height,))
     joined = join_slots([tensor, SparseTensor._unchecked(indices, values, tensor.shape)])
     groups = group(project(joined, [0]).indices, (height,))
     slots = jnp.where(groups.numbers >= 0, groups.order, PADDING)

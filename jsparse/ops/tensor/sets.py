@@ -13,10 +13,10 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import fit, take_slots, true_positions
-from jsparse._core.checks import require_rank
+from jsparse._core.checks import is_any_sparse, require_rank
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
-from jsparse._core.strings import decode, is_sparse, is_text, number_in_order, require_all_text
+from jsparse._core.strings import decode, is_text, number_in_order, require_all_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import Groups, group
 from jsparse.ops.tensor.dense import to_dense
@@ -149,7 +149,9 @@ def _operate(
     if capacity is None and is_concrete(result.indices):
         width = longest_row(result.indices)
     else:  # A tensor's slots may all be in one row, since coordinates may repeat.
-        longest = [x.capacity if is_sparse(x) else y.shape[-1] for x, y in ((a, left), (b, right))]
+        longest = [
+            y.capacity if is_any_sparse(x) else y.shape[-1] for x, y in ((a, left), (b, right))
+        ]
         width = min(_most(kind, *longest), result.capacity)
     values = result.values if vocabulary is None else decode(vocabulary, result.values)
     return SparseTensor._unchecked(result.indices, values, (*left.shape[:-1], width))

@@ -12,11 +12,15 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import AxisOrAxes, Shape
-from jsparse._core.checks import as_axes, as_axis, require_same_shape, require_sparse
+from jsparse._core.checks import as_axes, as_axis, as_sparse, require_same_shape, require_sparse
 from jsparse._core.indexing import all_in_range, is_concrete
+from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.stacked import as_stacked
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor, as_lengths, as_shape
 from jsparse._core.wide_integers import multiply_add_divmod
+from jsparse.ops.tensor.ordering import transpose
+from jsparse.ops.tensor.resizing import with_capacity
 from jsparse.ops.tensor.slots import index_dtype, join_slots, project, relocate, stack_columns
 
 
@@ -36,7 +40,8 @@ def concat(
         >>> jsparse.concat(0, [a, a])
         SparseTensor(float32[4], capacity=2, {(1,): 5.0, (3,): 5.0})
     """
-    shapes = [tensor.shape for tensor in _as_tensors(sp_inputs)]
+    sp_inputs = _as_tensors(sp_inputs)
+    shapes = [tensor.shape for tensor in sp_inputs]
     axis = as_axis(axis, len(shapes[0]))
     others = {shape[:axis] + shape[axis + 1 :] for shape in shapes}
     if len(set(map(len, shapes))) > 1 or (len(others) > 1 and not expand_nonconcat_dims):
@@ -47,12 +52,15 @@ def concat(
     return _concat(list(sp_inputs), axis)
 
 
-def _as_tensors(tensors: Sequence[SparseTensor]) -> Sequence[SparseTensor]:
+def _as_tensors(tensors: Sequence[SparseTensor] | SparseTensor) -> Sequence[SparseTensor]:
+    if isinstance(tensors, SparseTensor):
+        require_sparse(tensors, "sp_inputs")
     if not isinstance(tensors, list | tuple) or not tensors:
         raise TypeError(f"`sp_inputs` must be a list of one or more tensors, but is {tensors!r}.")
-    return [require_sparse(x, f"sp_inputs[{number}]") for number, x in enumerate(tensors)]
+    return [as_sparse(x, f"sp_inputs[{number}]") for number, x in enumerate(tensors)]
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=1)
 def _concat(tensors: list[SparseTensor], axis: int) -> SparseTensor:
     by_axis = list(zip(*(tensor.shape for tensor in tensors), strict=True))
@@ -64,17 +72,54 @@ def _concat(tensors: list[SparseTensor], axis: int) -> SparseTensor:
     return join_slots([relocate(x, x.indices.astype(dtype) + step, shape) for x, step in moved])
 
 
-def stack(sp_inputs: Sequence[SparseTensor], axis: int = 0) -> SparseTensor:
+def stack(
+    sp_inputs: Sequence[SparseTensor] | SparseTensor, axis: int = 0, *, mappable: bool = False
+) -> SparseTensor:
     """Joins tensors of one shape along a new axis. Their slots are put end to end.
+
+    Args:
+        sp_inputs: A list of tensors, or the batch of them that `vmap` or `scan` returned.
+        axis: The new axis.
+        mappable: Lets `vmap` and `scan` map over the new axis, which must be the first. Each tensor
+            is padded to the largest capacity. A batch that is joined on axis 0 is always mappable.
 
     Examples:
         >>> a = jsparse.SparseTensor([[1]], [5.0], (3,))
         >>> jsparse.stack([a, a])
         SparseTensor(float32[2, 3], capacity=2, {(0, 1): 5.0, (1, 1): 5.0})
+        >>> rows = jsparse.stack(jax.vmap(jsparse.from_dense)(jnp.array([[1, 2], [0, 4]])))
+        >>> print(rows.shape, jax.vmap(jsparse.reduce_sum)(rows))
+        (2, 2) [3 4]
     """
-    for number, tensor in enumerate(_as_tensors(sp_inputs)):
-        require_same_shape(sp_inputs[0], tensor, "sp_inputs[0]", f"sp_inputs[{number}]")
-    return concat(axis, [expand_dims(tensor, axis) for tensor in sp_inputs])
+    if isinstance(sp_inputs, SparseTensor) and sp_inputs._is_batch:
+        stacked = as_stacked(sp_inputs)
+        if not _new_axis(axis, sp_inputs.ndim, mappable):
+            return stacked
+        leading = stacked.ndim - sp_inputs.ndim
+        axes = list(range(leading, stacked.ndim))
+        axes[(at := axis % (sp_inputs.ndim + 1)) : at] = range(leading)
+        return transpose(stacked.joined(), axes)
+    tensors = _as_tensors(sp_inputs)
+    for number, tensor in enumerate(tensors):
+        require_same_shape(tensors[0], tensor, "sp_inputs[0]", f"sp_inputs[{number}]")
+    axis = _new_axis(axis, tensors[0].ndim, mappable)
+    if mappable:
+        return as_stacked(_batch_of(tensors))
+    return concat(axis, [expand_dims(tensor, axis) for tensor in tensors])
+
+
+def _new_axis(axis: int, rank: int, mappable: bool) -> int:
+    if (position := as_axis(axis, rank + 1)) and mappable:
+        raise ValueError(f"`axis` is {axis}, but must be 0 for mappable=True.")
+    return position
+
+
+@jax.jit
+def _batch_of(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    capacity = max(tensor.capacity for tensor in tensors)
+    joined = join_slots([with_capacity(tensor, capacity) for tensor in tensors])
+    indices = joined.indices.reshape(len(tensors), capacity, joined.ndim)
+    return SparseTensor._unchecked(indices, joined.values.reshape(indices.shape[:2]), joined.shape)
 
 
 def expand_dims(sp_input: SparseTensor, axis: int | None = None) -> SparseTensor:
@@ -84,12 +129,14 @@ def expand_dims(sp_input: SparseTensor, axis: int | None = None) -> SparseTensor
         >>> jsparse.expand_dims(jsparse.SparseTensor([[2]], [5.0], (3,)), 0)
         SparseTensor(float32[1, 3], capacity=1, {(0, 2): 5.0})
     """
-    shape = require_sparse(sp_input, "sp_input").shape
+    sp_input = as_sparse(sp_input, "sp_input")
+    shape = sp_input.shape
     axis = as_axis(-1 if axis is None else axis, len(shape) + 1)
     indices = _insert_zeros(sp_input.indices, axis)
     return SparseTensor._unchecked(indices, sp_input.values, (*shape[:axis], 1, *shape[axis:]))
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=1)
 def _insert_zeros(indices: Array, axis: int) -> Array:
     zeros = jnp.zeros((len(indices), 1), indices.dtype)
@@ -104,7 +151,8 @@ def squeeze(sp_input: SparseTensor, axis: AxisOrAxes | None = None) -> SparseTen
         >>> jsparse.squeeze(jsparse.SparseTensor([[0, 2]], [5.0], (1, 3)))
         SparseTensor(float32[3], capacity=1, {(2,): 5.0})
     """
-    shape = require_sparse(sp_input, "sp_input").shape
+    sp_input = as_sparse(sp_input, "sp_input")
+    shape = sp_input.shape
     ones = tuple(k for k, length in enumerate(shape) if length == 1)
     axes = ones if axis is None else as_axes(axis, len(shape))
     if not set(axes) <= set(ones):
@@ -114,7 +162,7 @@ def squeeze(sp_input: SparseTensor, axis: AxisOrAxes | None = None) -> SparseTen
     return _project(sp_input, tuple(k for k in range(len(shape)) if k not in axes))
 
 
-_project = jax.jit(project, static_argnums=1)
+_project = keeps_patterns(jax.jit(project, static_argnums=1))
 
 
 @moves_strings
@@ -127,7 +175,8 @@ def reset_shape(sp_input: SparseTensor, new_shape: Sequence[int] | None = None) 
         >>> jsparse.reset_shape(jsparse.SparseTensor([[0, 2]], [5.0], (9, 9)))
         SparseTensor(float32[1, 3], capacity=1, {(0, 2): 5.0})
     """
-    old = require_sparse(sp_input, "sp_input").shape
+    sp_input = as_sparse(sp_input, "sp_input")
+    old = sp_input.shape
     if new_shape is not None:
         shape = as_shape(new_shape, "new_shape")
         if len(shape) != len(old) or any(map(operator.lt, shape, old)):
@@ -144,7 +193,7 @@ def reset_shape(sp_input: SparseTensor, new_shape: Sequence[int] | None = None) 
     return _relocate(sp_input, sp_input.indices, shape)
 
 
-_relocate = jax.jit(relocate, static_argnums=2)
+_relocate = keeps_patterns(jax.jit(relocate, static_argnums=2))
 
 
 @moves_strings
@@ -157,7 +206,8 @@ def reshape(sp_input: SparseTensor, shape: Sequence[int]) -> SparseTensor:
         >>> jsparse.reshape(jsparse.SparseTensor([[1, 2]], [5.0], (2, 3)), [3, -1])
         SparseTensor(float32[3, 2], capacity=1, {(2, 1): 5.0})
     """
-    old = require_sparse(sp_input, "sp_input").shape
+    sp_input = as_sparse(sp_input, "sp_input")
+    old = sp_input.shape
     asked = as_lengths(shape, "shape")
     known = math.prod(length for length in asked if length != -1)
     inferred = math.prod(old) // known if known > 0 and asked.count(-1) == 1 else -1
@@ -170,6 +220,7 @@ def reshape(sp_input: SparseTensor, shape: Sequence[int]) -> SparseTensor:
     return sp_input if new == old else _reshape(sp_input, new)
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=1)
 def _reshape(tensor: SparseTensor, shape: Shape) -> SparseTensor:
     dtype = index_dtype([*tensor.shape, *shape], tensor.indices)

@@ -14,9 +14,10 @@ from jax import Array
 
 from jsparse._core.aliases import AnyArray, ArrayLike, Shape
 from jsparse._core.capacity import choose_expanded_capacity, guard_overflow, take_slots
-from jsparse._core.checks import as_axis, as_ids, as_size, require_sparse
+from jsparse._core.checks import as_axis, as_ids, as_size, as_sparse, require_sparse
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, all_in_range, is_concrete, take_rows
+from jsparse._core.indexing import PADDING, all_in_range, computed_at_once, is_concrete, take_rows
+from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.ops.tensor.dense import to_dense
@@ -59,7 +60,8 @@ def slice(
         >>> jsparse.slice(jsparse.SparseTensor([[0], [3]], [1.0, 5.0], (4,)), [2], [9])
         SparseTensor(float32[2], capacity=1, {(1,): 5.0})
     """
-    shape = require_sparse(sp_input, "sp_input").shape
+    sp_input = as_sparse(sp_input, "sp_input")
+    shape = sp_input.shape
     start, size = as_shape(start, "start"), as_shape(size, "size")
     if not len(start) == len(size) == len(shape):
         raise ValueError(
@@ -87,7 +89,8 @@ def split(
         >>> [piece.shape for piece in jsparse.split(jsparse.eye(5), 2, axis=0)]
         [(3, 5), (2, 5)]
     """
-    axis = as_axis(axis, require_sparse(sp_input, "sp_input").ndim)
+    sp_input = as_sparse(sp_input, "sp_input")
+    axis = as_axis(axis, sp_input.ndim)
     length = sp_input.shape[axis]
     if not 1 <= as_size(num_split, "num_split") <= length:
         raise ValueError(
@@ -112,6 +115,7 @@ def _cut(tensor: SparseTensor, cuts: Sequence[builtins.slice]) -> SparseTensor:
     return _shifted(tensor, np.array([starts], dtype), steps, tuple(map(len, ranges)))
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _shifted(
     tensor: SparseTensor, starts: Array, steps: tuple[int, ...], shape: Shape
@@ -146,7 +150,8 @@ def gather(
         >>> jsparse.gather(jsparse.eye(3), [2, 2])
         SparseTensor(float32[2, 3], capacity=2, {(0, 2): 1.0, (1, 2): 1.0})
     """
-    axis = as_axis(axis, require_sparse(sp_input, "sp_input").ndim)
+    sp_input = as_sparse(sp_input, "sp_input")
+    axis = as_axis(axis, sp_input.ndim)
     return _gather(sp_input, {axis: indices}, axis, capacity, on_error)
 
 
@@ -159,10 +164,11 @@ def _gather(
 ) -> SparseTensor:
     """Replaces some axes by the broadcast shape of their ids, which goes to `position`."""
     axes = tuple(ids_by_axis)
-    ids = [
-        as_ids(data, tensor.shape[axis], "indices", f"the length of axis {axis}")
-        for axis, data in ids_by_axis.items()
-    ]
+    with computed_at_once(ids_by_axis):
+        ids = [
+            as_ids(data, tensor.shape[axis], "indices", f"the length of axis {axis}")
+            for axis, data in ids_by_axis.items()
+        ]
     shape = np.broadcast_shapes(*(x.shape for x in ids))
     if not shape:
         return trim(_at_scalars(tensor, ids, axes), capacity, on_error)
@@ -182,6 +188,7 @@ def _most_repeats(ids: list[ArrayLike], shape: Shape) -> int:
     return int(np.unique(queries, axis=0, return_counts=True)[1].max(initial=0))
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=2)
 def _at_scalars(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> SparseTensor:
     dtype = index_dtype((), tensor.indices, *ids)
@@ -190,6 +197,7 @@ def _at_scalars(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -
     return project(tensor, [axis for axis in range(tensor.ndim) if axis not in axes], is_wanted)
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=2)
 def _find(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> tuple[Matches, Array]:
     dtype = index_dtype((), *ids)
@@ -205,6 +213,7 @@ def _find(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> tupl
     return matches, total_count(matches.counts)
 
 
+@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _copy_matches(
     tensor: SparseTensor,
@@ -228,6 +237,7 @@ def get_item(tensor: SparseTensor, key: object) -> SparseTensor | Array:
 
     The result is a `SparseTensor`, or a dense scalar if no axis is left.
     """
+    require_sparse(tensor, "the indexed tensor")
     result = _subscript(tensor, key if isinstance(key, tuple) else (key,))
     return result if result.ndim else to_dense(result)[()]
 
@@ -277,6 +287,11 @@ def _is_mask(item: object) -> bool:
 
 
 def _positions_in(mask: AnyArray, shape: Shape) -> tuple[np.ndarray, ...]:
+    if isinstance(mask, SparseTensor):
+        raise TypeError(
+            "The mask is a SparseTensor, but must be dense. To keep the entries at which it is "
+            "true, use jsparse.retain(tensor, mask)."
+        )
     if not is_concrete(mask):
         raise ValueError("The mask is traced, so the result's shape is unknown. Pass integer ids.")
     if not np.ndim(mask) or mask.shape != shape[: mask.ndim]:

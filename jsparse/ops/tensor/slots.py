@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Shape
-from jsparse._core.checks import as_dense
+from jsparse._core.checks import as_dense, as_sparse, is_any_sparse
 from jsparse._core.indexing import PADDING, take_rows
 from jsparse._core.strings import as_strings
 from jsparse._core.tensor import SparseTensor
@@ -77,8 +77,8 @@ def all_coordinates(shape: Shape) -> Array:
 
 def as_slots(value: SparseTensor | ArrayLike, name: str) -> SparseTensor:
     """A tensor as it is, or a dense array with a slot for every element, zeros included."""
-    if isinstance(value, SparseTensor):
-        return value
+    if is_any_sparse(value):
+        return as_sparse(value, name)
     strings = as_strings(value)
     dense = as_dense(value, name) if strings is None else strings
     return SparseTensor(all_coordinates(dense.shape), dense.ravel(), dense.shape)
