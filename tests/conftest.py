@@ -33,8 +33,10 @@ def _skip_meshes_too_large(monkeypatch):
 
 
 @pytest.fixture(params=["xla", "native"])
-def implementation(request):
-    """Runs a test on each back end."""
+def implementation(request, monkeypatch):
+    """Runs a test on each back end. None is native, but lets a rule fall back on XLA."""
+    if request.param is None:
+        monkeypatch.delenv("JSPARSE_IMPLEMENTATION", raising=False)
     try:
         uses_native("cuda" if jax.default_backend() == "gpu" else "cpu", request.param)
     except RuntimeError as error:

@@ -328,6 +328,16 @@ def test_dense_with_lora_on_a_messy_tensor(rng):
     assert_close(jax.jit(layer)(dense_of(tensor)), expected)
 
 
+def test_options_of_layers_hold_or_raise():
+    features = SparseTensor([[0, 1]], [1.001], (1, 4))
+    options = {"kernel_initializer": "ones", "dtype": "mixed_bfloat16", "autocast": False}
+    assert_close(Dense(1, **options)(features), np.array([[1.001]]), 1e-6)
+    with pytest.raises(TypeError, match="quantised to int8 cannot take sparse input"):
+        Dense(1, dtype="int8_from_float32")(features)
+    with pytest.raises(ValueError, match="holds 4294967297"):
+        EmbeddingBag(4, 1)(np.array([[2**32 + 1]]))
+
+
 def test_embedding_bag():
     layer = EmbeddingBag(ROWS, WIDTH, mask_zero=True, embeddings_initializer=waves)
     layer.build()

@@ -49,6 +49,40 @@ def test_linear_equals_flax_on_the_dense_input(options, dtype, rng):
     np.testing.assert_array_equal(ours(dense), theirs(dense))
 
 
+def rounding(arrays, dtype):
+    return [x if x is None else jnp.round(4 * x) for x in arrays]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"preferred_element_type": np.float32, "dtype": jnp.bfloat16},
+        {"preferred_element_type": np.float32, "param_dtype": jnp.bfloat16},
+        {"preferred_element_type": np.float16, "use_bias": False},
+        {"dtype": np.float32, "param_dtype": jnp.bfloat16},
+        {"promote_dtype": rounding},
+    ],
+)
+def test_linear_honours_its_options_on_sparse_input(options, rng):
+    values = jnp.asarray(rng.standard_normal(4), jnp.bfloat16)
+    inputs = SparseTensor([[1, 7], [0, 3], [-1, -1], [1, 2]], values, (2, 20))
+    options = {"bias_init": nnx.initializers.ones, **options}
+    ours, theirs = (x.Linear(20, 4, rngs=nnx.Rngs(0), **options) for x in (jsparse.nnx, nnx))
+    actual, expected = ours(inputs), theirs(dense_of(inputs).astype(jnp.bfloat16))
+    assert actual.dtype == expected.dtype
+    assert_close(actual, expected, 2**-9 if actual.dtype == np.float16 else 1e-6)
+
+
+def test_linear_shards_its_result_and_refuses_another_product():
+    inputs = SparseTensor([[1, 7]], [1.0], (2, 20))
+    with pytest.raises(TypeError, match="`dot_general` of its own"):
+        jsparse.nnx.Linear(20, 4, dot_general=jnp.tensordot, rngs=nnx.Rngs(0))(inputs)
+    layer = jsparse.nnx.Linear(20, 4, rngs=nnx.Rngs(0))
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        result = jax.eval_shape(lambda: layer(inputs, out_sharding=jax.P("x", None)))
+    assert result.sharding.spec == jax.P("x", None)
+
+
 class Model(nnx.Module):
     def __init__(self, rngs):
         features = {x: FeatureConfig(TableConfig(10, 4, name=x)) for x in ("user", "item")}

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from jsparse._core.aliases import PyTree, SameTree, TreeDef
+from jsparse._core.aliases import DTypeLike, PyTree, SameTree, TreeDef
 from jsparse._core.slices import is_slices
 from jsparse._core.strings import is_sparse
 from jsparse.ops.tensor.dense import to_dense
-from jsparse.train import leaves
 from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.transforms import apply_updates
 
@@ -101,7 +101,7 @@ class Combined:
         grads = jax.tree.map(lambda x: to_dense(x) if is_slices(x) else x, grads, is_leaf=is_slices)
         dense = optax.with_extra_args_support(self._dense)
         changes, new = dense.update(_with_zero_coordinates(grads), state.dense, params, **extra)
-        return _with_zero_coordinates(changes, like=grads), new
+        return _with_zero_coordinates(changes, jnp.int32), new
 
     def _split(self, tree: PyTree, name: str) -> tuple[PyTree, PyTree]:
         if (shapes := _shapes(tree)) != self._shapes:
@@ -123,15 +123,16 @@ class Combined:
         return structure.unflatten([x if is_table else other for x, other, is_table in sides])
 
 
-def _with_zero_coordinates(tree: PyTree, like: PyTree = None) -> PyTree:
+def _with_zero_coordinates(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
     """optax takes a tensor's coordinates for numbers, which must neither count nor move."""
 
-    def clear(leaf: PyTree, model: PyTree) -> PyTree:
+    def clear(leaf: PyTree) -> PyTree:
         if not is_sparse(leaf) or not isinstance(leaf.values, jax.Array):
             return leaf
-        return jax.tree.map(leaves.zeros_for, model).with_values(leaf.values)
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, dtype or leaf.dtype), leaf)
+        return zeros.with_values(leaf.values)
 
-    return jax.tree.map(clear, tree, tree if like is None else like, is_leaf=is_sparse)
+    return jax.tree.map(clear, tree, is_leaf=is_sparse)
 
 
 def _shapes(tree: PyTree) -> list[tuple[int, ...]]:

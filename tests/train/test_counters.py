@@ -32,7 +32,7 @@ def step_by_changes(optimizer, grads, state, table):
     return train.apply_updates(table, changes), state
 
 
-@pytest.mark.parametrize("implementation", ["xla", "native", "pallas"], indirect=True)
+@pytest.mark.parametrize("implementation", ["xla", None, "pallas"], indirect=True)
 @pytest.mark.parametrize("step", [train.Optimizer.apply, step_by_changes])
 def test_a_counter_is_exact_beside_the_last_step(step, implementation):
     optimizer = averaging(weight_decay=0.0, catch_up_decay=True)
@@ -52,8 +52,9 @@ def test_a_dense_gradient_counts_for_every_row():
     assert state.slots["updates"].tolist() == [START + 1] * 4
 
 
+@pytest.mark.parametrize("implementation", [None], indirect=True)
 @pytest.mark.parametrize("spec", [jax.P("x", None), jax.P(None, "x")])
-def test_a_counter_on_a_mesh(spec):
+def test_a_counter_on_a_mesh(spec, implementation):
     optimizer = averaging()
     with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
         table = jax.device_put(np.zeros((4, 2), "f"), spec)

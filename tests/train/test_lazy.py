@@ -75,6 +75,7 @@ def assert_steps_equal_dense(tx, rng, shape=(7, 3), dtype=np.float32, tolerance=
     ],
     ids=["guarded", "clip last", "factored", "statistics", "frozen", "by row", "cast", "ours"],
 )
+@pytest.mark.parametrize("implementation", ["xla", None], indirect=True)
 def test_transformations_of_every_build(tx, implementation, rng):
     assert_steps_equal_dense(tx, rng)
 

@@ -39,7 +39,7 @@ def test_the_list_is_complete():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+@pytest.mark.parametrize("implementation", [None], indirect=True)
 @pytest.mark.parametrize("name", [x for x, way in LISTED.items() if way != "refused"])
 def test_touched_rows_get_what_dense_optax_gives(name, implementation, rng, monkeypatch):
     programs, translate = [], native.translate

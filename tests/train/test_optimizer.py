@@ -135,6 +135,7 @@ def test_state_is_sharded_like_its_table(axis_type, spec, wrap):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.parametrize("implementation", ["xla", None], indirect=True)
 @pytest.mark.parametrize("activation", [jnp.sign, jnp.tanh], ids=["fused", "not fused"])
 def test_own_rule_gets_summed_gradients_and_no_padding(activation, implementation, rng):
     def rule(w, g, slots, step):
