@@ -207,33 +207,6 @@ def ids_of(tensor: SparseTensor, bound: int, name: str, limit: str) -> Array:
     return ids
 
 
-def aligned_values(
-    values: ArrayLike | SparseTensor, name: str, tensor: SparseTensor, tensor_name: str
-) -> Array:
-    """A value for each slot of `tensor`, from an array or from a tensor with the same slots."""
-    if is_any_sparse(values):
-        values = as_sparse(values, name)
-        array = values.values
-        is_aligned = values.capacity == tensor.capacity and _have_same_slots(tensor, values)
-    else:
-        array, is_aligned = as_dense(values, name), True
-    if array.shape != (tensor.capacity,) or not is_aligned:
-        raise ValueError(
-            f"`{name}` must have the same slots as `{tensor_name}`, in the same order: capacity "
-            f"{tensor.capacity} and shape {tensor.shape}. Pass "
-            f"{tensor_name}.with_values(x), where x[k] belongs to slot k of `{tensor_name}`; "
-            "jsparse.reorder brings two tensors with the same coordinates into one order."
-        )
-    return array
-
-
-def _have_same_slots(a: SparseTensor, b: SparseTensor) -> bool:
-    if a.shape != b.shape or a.indices is b.indices or not is_concrete(a.indices, b.indices):
-        return a.shape == b.shape
-    ours, theirs = np.asarray(a.indices), np.asarray(b.indices)
-    return bool((ours == theirs)[all_in_range(ours, a.shape)].all())
-
-
 def _refuse_large_ids(ids: np.ndarray, bound: int, name: str, limit: str) -> None:
     if ids.size and (largest := int(ids.max())) >= bound:
         raise IndexError(

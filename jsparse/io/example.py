@@ -220,7 +220,7 @@ def _sparse(
     if len(keys) != len(sizes):
         raise ValueError(f"`features[{name!r}]` has {len(keys)} index keys but {len(sizes)} sizes.")
     lengths, values, _ = columns[feature.value_key]
-    rows = np.repeat(np.arange(len(lengths)), lengths)
+    rows, places = np.repeat(np.arange(len(lengths)), lengths), columns[feature.value_key].places()
     for key, size in zip(keys, sizes, strict=True):
         own_lengths, positions, _ = columns[key]
         if (differs := own_lengths != lengths).any():
@@ -228,6 +228,11 @@ def _sparse(
             raise ValueError(
                 f"{place(record)} has {own_lengths[record]} of {key!r} but {lengths[record]} of "
                 f"{feature.value_key!r}. A SparseFeature needs one index for each value."
+            )
+        if (is_apart := columns[key].places() != places).any():
+            raise ValueError(
+                f"{place(rows[is_apart.argmax()])} has its empty steps at other places in {key!r} "
+                f"than in {feature.value_key!r}. Read each as a VarLenFeature."
             )
         if (is_outside := (positions < 0) | (positions >= size)).any():
             entry = is_outside.argmax()

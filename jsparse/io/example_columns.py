@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jsparse._core.aliases import DTypeLike
+from jsparse.io.host import positions_in_runs
 from jsparse.io.messages import Message, messages
 from jsparse.kernels.shared.host_loops import HostLoop
 
@@ -41,6 +42,9 @@ class Column(NamedTuple):
     values: np.ndarray
     # Each value's place in its record, if a step without values leaves a gap.
     positions: np.ndarray | None = None
+
+    def places(self) -> np.ndarray:
+        return positions_in_runs(self.lengths) if self.positions is None else self.positions
 
 
 def decode_columns(

@@ -184,8 +184,8 @@ def _slot_weights(weights: Array | BCOO, ids: Array | BCOO) -> Array:
     if not (isinstance(weights, BCOO) and isinstance(ids, BCOO)):
         return keras.ops.ravel(weights)
     problem = (
-        "`weights` must have the same slots as `ids`, in the same order. Make it with "
-        "ids.with_values."
+        "`weights` must have the same slots as `ids`, in the same order. Read it with "
+        "jsparse.io.from_arrow(column, like=ids), or give ids.with_values a weight for each slot."
     )
     if weights.nse != ids.nse:
         raise ValueError(problem)

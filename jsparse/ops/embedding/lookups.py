@@ -11,7 +11,6 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Scalar, Shape
 from jsparse._core.checks import (
-    aligned_values,
     as_dense,
     as_ids,
     as_sparse,
@@ -34,6 +33,7 @@ from jsparse.kernels.pool.kernel import Bags
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.ops.embedding.pooling import pool, pool_all, pool_in_one_pass
 from jsparse.ops.embedding.table import Table, TableLike, as_table
+from jsparse.ops.tensor.alignment import aligned_values
 
 _HEIGHT = "the table's number of rows"
 
@@ -86,8 +86,9 @@ def embedding_lookup_sparse(
         sp_ids: A tensor of ids, or an array of ids that is padded with -1, which is the quickest.
             The last axis runs along a bag. Each slot counts alone. A negative id is padding; for a
             too-large one see `embedding_lookup`.
-        sp_weights: For a tensor, a tensor with the same slots or a vector with one weight a slot.
-            For an array, an array of the same shape.
+        sp_weights: For an array, an array of the same shape. For a tensor, a vector with one weight
+            a slot, or a tensor that has each id's weight at the id's coordinates. An id without a
+            weight raises; if it is traced, its weight is zero.
         combiner: "sum"; "mean" (the default), which divides by the sum of the weights; or "sqrtn",
             which divides by the root of the sum of their squares. A zero divisor gives zeros.
         max_norm: Rows with a larger L2 norm are scaled down to it before they are combined.

@@ -11,7 +11,6 @@ from jax import Array
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import fit
 from jsparse._core.checks import (
-    aligned_values,
     as_dense,
     as_size,
     as_sparse,
@@ -25,6 +24,7 @@ from jsparse._core.indexing import all_in_range, as_indices, is_concrete, widene
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
+from jsparse.ops.tensor.alignment import aligned_values
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.ordering import reorder, sum_duplicates
 from jsparse.ops.tensor.slots import as_slots, index_dtype, relocate
@@ -56,7 +56,7 @@ def merge(
 
     Args:
         sp_ids: A tensor of ids. A negative one is padding. A list of tensors gives an axis each.
-        sp_values: A tensor with the same slots.
+        sp_values: A tensor with the same coordinates, like the weights of a pooled lookup.
         vocab_size: Above every id; a list, for a list of tensors.
         already_sorted: Leaves the slots in their order. Otherwise they are sorted.
 
@@ -116,8 +116,8 @@ def bincount(
 
     Args:
         values: Ids, in a tensor or a dense array. A negative one is padding.
-        weights: What each id adds in place of one: a tensor with the same slots, or an array of
-            the same shape.
+        weights: What each id adds in place of one: a tensor with the same coordinates, or an array
+            of the same shape.
         axis: 0 or None counts over everything, and -1 within each row.
         minlength: The least length of the result's last axis, which otherwise ends at the
             largest id.
