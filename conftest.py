@@ -16,8 +16,10 @@ os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' time is mostly compilation, of programs that then run once on a few numbers.
 jax.config.update("jax_disable_most_optimizations", True)
+quick_flags = ["--xla_cpu_parallel_codegen_split_count=1"]
 if jaxlib.__version__ == "0.10.2":  # Its older emitters compile sooner; later releases lack them.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    quick_flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(quick_flags))
 # The tolerances are for true float32, and the tests' own products would run in less on a GPU.
 # jsparse states the precision of its own, which `tests/lowering.py` checks without this setting.
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -31,7 +31,8 @@ export PYTHONPATH JSPARSE_IMPLEMENTATION=native
 if [[ $kind == sanitized ]]; then
   # Python's own leaks are not ours. The sanitizer must find C++'s runtime before jaxlib throws.
   LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
-  export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0
+  # XLA's compiler allocates all the time, so a stack for each allocation is left to a second look.
+  export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:${ASAN_OPTIONS:-}
 fi
 
 run_tests() { "$python" -S -m pytest -q --capture=sys -k 'not xla and not cuda and not backends' "$@"; }
