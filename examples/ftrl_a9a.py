@@ -24,7 +24,7 @@ Rows = tuple[jsparse.SparseTensor, np.ndarray]  # Features and labels.
 
 def read_split(paths: list[Path]) -> list[Rows]:
     """For each file, a matrix of features, all of one width, and labels of 0 or 1."""
-    files = [jsparse.io.read_svmlight(path, zero_based=False) for path in paths]
+    files = [jsparse.io.read_svmlight(path, zero_based=False, multilabel=False) for path in paths]
     classes = np.unique(np.concatenate([labels for _, labels in files]))
     if len(classes) != 2:
         raise ValueError(f"The files must have two labels, but have {classes[:9].tolist()}.")

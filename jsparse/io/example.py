@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsparse._core.aliases import ArrayLike, DTypeLike
+from jsparse._core.indexing import require_fit
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.io.example_columns import Column, Place, decode_columns
 from jsparse.io.host import (
@@ -19,7 +20,7 @@ from jsparse.io.host import (
     sorted_entries,
 )
 from jsparse.io.messages import messages
-from jsparse.io.rounding import narrowed, rounded
+from jsparse.io.rounding import narrowed, rounded, warn_of_rounded_ids
 from jsparse.io.strings import Item, hash_bucket
 
 
@@ -202,6 +203,8 @@ def _default(name: str, feature: FixedLenFeature, dtype: np.dtype) -> np.ndarray
         if dtype == default.dtype == object:
             default = np.array(encoded(default), object).reshape(default.shape)
         else:
+            if default.dtype.kind == "u" and dtype.kind == "i":
+                require_fit(default, dtype, "default_value")
             default = default.astype(dtype, casting="no" if dtype == object else "same_kind")
         if default.size == math.prod(feature.shape):
             return default.reshape(feature.shape)
@@ -271,6 +274,7 @@ def _feature(name: str, value: ArrayLike | None) -> dict[str, object]:
     if array.dtype.kind in "biu" and int(array.max()) < 2**63:
         return {"int64": {"values": array.astype(np.int64).tolist()}}
     if jnp.issubdtype(array.dtype, jnp.floating):
+        warn_of_rounded_ids(array, label)
         floats = rounded(array, np.float32, label, "Rescale it: a record holds only float32.")
         return {"float32": {"values": floats.view(np.uint32).tolist()}}
     raise TypeError(

@@ -83,8 +83,30 @@ def with_gaps(integers: np.ndarray, is_missing: np.ndarray, name: str) -> np.nda
 
 
 def unrounded_with_gaps(numbers: np.ndarray, name: str) -> np.ndarray:
-    """`unrounded` for an array, in which NaN marks the gaps."""
-    if numbers.dtype != np.float64 or not (is_missing := np.isnan(numbers)).any():
+    """A vector of floats with NaN as ids with -1, if it looks like ids that would be rounded."""
+    is_narrowed = jax.dtypes.canonicalize_dtype(np.float64) == np.float32
+    if not (is_narrowed and _are_large_ids_with_gaps(numbers)):
         return numbers
-    known = unrounded(np.where(is_missing, 0, numbers), True, name)
-    return numbers if known.dtype == numbers.dtype else with_gaps(known, is_missing, name)
+    ids = np.nan_to_num(numbers, nan=PADDING)
+    if ids.ndim == 1 and ids.min() >= PADDING and ids.max() < 2**31:
+        return ids.astype(np.int32)
+    warn_of_rounded_ids(numbers, name)
+    return numbers
+
+
+def warn_of_rounded_ids(numbers: np.ndarray, name: str) -> None:
+    """For floats that become float32. They may be measurements, so this is no error."""
+    if _are_large_ids_with_gaps(numbers):
+        warnings.warn(
+            f"`{name}` holds NaN and whole numbers up to {np.nanmax(np.abs(numbers)):.0f}, which "
+            "float32 rounds. Pass ids as integers, with -1 for a missing one, and measurements as "
+            "float32.",
+            stacklevel=3,
+        )
+
+
+def _are_large_ids_with_gaps(numbers: np.ndarray) -> bool:
+    if numbers.dtype != np.float64 or not (is_missing := np.isnan(numbers)).any():
+        return False
+    known = numbers[~is_missing]
+    return are_whole(known) and bool((known.astype(np.float32) != known).any())

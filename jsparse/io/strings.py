@@ -82,8 +82,8 @@ def string_split(input: Items, sep: str | bytes | None = None, maxsplit: int = -
         input: Text or bytes, of any shape. None, NaN and null give no tokens.
         sep: The separator, around which tokens may be empty. By default, runs of ASCII
             whitespace, which give no empty tokens.
-        maxsplit: The most splits in one string, or -1 for no limit. What follows the last one is a
-            token even if it is empty, and with 0 the whole string is.
+        maxsplit: The most splits in one string, or -1 for no limit. As in TensorFlow, the rest of
+            the string after that many tokens is a token too, even if it is empty.
 
     Returns:
         A tensor of strings with one more axis, as long as the longest row.
@@ -120,7 +120,7 @@ def _split(string: bytes, separator: bytes | None, maxsplit: int) -> list[bytes]
     if maxsplit == 0:
         return [string]
     tokens = string.split(separator, maxsplit)
-    if separator is None and len(tokens) == maxsplit and string[-1:].isspace():
+    if separator is None and len(tokens) == maxsplit:
         tokens.append(b"")  # Python drops this one, and TensorFlow keeps it.
     return tokens
 

@@ -16,10 +16,8 @@ from jsparse.io.host import ragged_tensor, scipy_matrix, stored_tensor
 from jsparse.io.rounding import are_whole, narrowed, unrounded, would_round
 
 # scikit-learn writes "# Column indices are zero-based".
-_BASE = re.compile(
-    r"\s*((columns?|features?|index|indices|indexing|are|is)\W+)*(?P<base>zero|one|0|1)[- ]based",
-    re.IGNORECASE,
-)
+_BASE = re.compile(r"\b(zero|one|0|1)[- ](?:based|indexed)\b")
+_OTHER_SUBJECT = re.compile(r"\b(not|from|labels?|class|classes|qids?|rows?)\b")
 
 
 def read_svmlight(
@@ -98,8 +96,8 @@ class _Rows:
             if words := content.split():
                 self._keep_labels([] if ":" in words[0] else words.pop(0).split(","))
                 yield " ".join(["0", *self._sorted(words)]).encode()
-            elif self.zero_based is None and not self.counts and (said := _BASE.match(comment)):
-                self.zero_based = said["base"].lower() in ("zero", "0")
+            elif self.zero_based is None and not self.counts:
+                self.zero_based = _says_zero_based(comment.lower())
 
     def _keep_labels(self, words: list[str]) -> None:
         if len(words) != 1 and self._multilabel is False:
@@ -131,6 +129,13 @@ class _Rows:
             labels = labels.astype(np.int64)
         labels = narrowed(unrounded(labels, False, "labels"), "labels")
         return ragged_tensor(counts, labels, "labels") if is_multilabel else labels
+
+
+def _says_zero_based(comment: str) -> bool | None:
+    for clause in re.split("[,;.]", comment):
+        if (said := _BASE.search(clause)) and not _OTHER_SUBJECT.search(clause):
+            return said[1] in ("zero", "0")
+    return None
 
 
 def _index_of(feature: str) -> int:

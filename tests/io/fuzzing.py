@@ -31,6 +31,7 @@ EDGES = [0, 1, 2, 3, -1, -2, 127, 128, 2**28, 2**31 - 2, 2**31, 2**32 + 1, 2**63
 DTYPES = ["i1", "u1", "i4", ">i4", "i8", "u8", "f2", "f4", ">f8", "g", "c8", "?", "S2", "U2", "m8"]
 KINDS = {"a": "bytes", "b": "float32", "": "int64"}
 MAX_BYTES = 2**24
+MIN_CASES = 100  # Under the sanitizers, the first cases' imports can take up all the time.
 
 
 def mutated(rng, data):
@@ -239,7 +240,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for name in args.targets:
             end, number = time.monotonic() + args.seconds, 0
-            while time.monotonic() < end:
+            while time.monotonic() < end or number < MIN_CASES:
                 run_case(name, args.seed, number, folder)
                 number += 1
             print(f"{name}: {number} cases passed", flush=True)

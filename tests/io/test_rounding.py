@@ -41,6 +41,22 @@ def test_measurements_stay_floats():
     np.testing.assert_array_equal(io.batches(pa.array([3, None]), 2)[0].data, [3, np.nan])
 
 
+@pytest.mark.parametrize(
+    "counts", [[[20000001, np.nan]], [20000001, -3, np.nan], [2**40 + 1, np.nan]]
+)
+def test_floats_that_may_be_counts_stay_floats_with_a_warning(counts):
+    with pytest.warns(UserWarning, match="float32 rounds. Pass ids as integers"):
+        (batch,) = io.batches(np.array(counts), len(counts))
+    np.testing.assert_array_equal(batch.data, np.float32(counts), strict=True)
+
+
+def test_a_record_rounds_no_id_in_silence(x64):
+    with pytest.warns(UserWarning, match=r"example\['ids'\]` holds NaN .* 20000003"):
+        io.serialize_example({"ids": pd.Series(IDS)})
+    with pytest.raises(ValueError, match="default_value 9223372036854775808"):
+        io.parse_example([b""], {"id": io.FixedLenFeature([], int, 2**63)})
+
+
 def test_whole_numbers_that_fit_nothing_are_refused():
     column = pd.Series([2**40 + 1, None])
     with pytest.raises(ValueError, match=r"1099511627777.*hash_bucket.*float32.*64-bit mode"):

@@ -125,8 +125,8 @@ def test_traced_input_is_refused():
         (["a,,b,", ""], {"sep": ","}, [["a", "", "b", ""], [""]]),
         ([b"a<>b<>c\0"], {"sep": "<>", "maxsplit": 1}, [[b"a", b"b<>c\0"]]),
         (pa.array(["a b", None]), {"sep": ""}, [["a", "b"], []]),
-        # As TensorFlow gives them, but for the last, after which it adds an empty token.
-        (["a ", " a b ", " ", "a"], {"maxsplit": 1}, [["a", ""], ["a", "b "], [], ["a"]]),
+        # As TensorFlow gives them.
+        (["a ", " a b ", " ", "a"], {"maxsplit": 1}, [["a", ""], ["a", "b "], [], ["a", ""]]),
         (["a,b,", "a,"], {"sep": ",", "maxsplit": 2}, [["a", "b", ""], ["a", ""]]),
         ([" a ", ""], {"maxsplit": 0}, [[" a "], [""]]),
     ],

@@ -69,7 +69,9 @@ def test_a_comment_says_where_indices_start(tmp_path):
         assert dense_of(io.read_svmlight(path)[0]).tolist() == matrix
         io.write_svmlight(path, io.read_svmlight(path)[0], [1], zero_based=zero_based)
         assert dense_of(io.read_svmlight(path)[0]).tolist() == matrix
-    assert read(tmp_path, b"# zero-based\n1 1:5\n")[0] == [[0, 5]]
+    for comment in (b"zero-based", b"Labels are one-based, and this file has 0-based feature ids"):
+        assert read(tmp_path, b"# %s\n1 1:5\n" % comment)[0] == [[0, 5]]
+    assert read(tmp_path, b"# Indices are not zero-based\n1 1:5\n")[0] == [[5]]
     assert read(tmp_path, b"# zero-based\n1 1:5\n", zero_based=False)[0] == [[5]]
 
 
