@@ -103,7 +103,7 @@ def evaluate_with_parts(
 
 def _placed_rows(equation: Equation, operands: list[Array]) -> Parts:
     """The rows that an equation adds of its own. On a mesh, every device gets all of them."""
-    name, num_rows = equation.primitive.name, type_of(equation.outvars[0]).shape[0]
+    name = equation.primitive.name
     if name == "scatter-add":
         return [_scattered_rows(equation, whole(operands[1]), whole(operands[2]))]
     if name in PLACEMENTS:
@@ -112,7 +112,7 @@ def _placed_rows(equation: Equation, operands: list[Array]) -> Parts:
         return [RowTerms(ids, rows)]
     if name == SPMM:
         weights, x, pattern = equation.params["tree"].unflatten(operands)
-        return [_product_rows(weights, x, pattern, num_rows)]
+        return [_product_rows(weights, x, pattern, type_of(equation.outvars[0]).shape[0])]
     if name == GRADIENTS:
         cotangent, weights, x, pattern = equation.params["tree"].unflatten(operands)
         return [_product_rows(weights, cotangent, pattern.transposed(), len(x))]

@@ -81,6 +81,13 @@ def test_casts_around_a_while_loop_and_inside_a_branch():
     assert_close(gradient, np.array([0, 0, 1, 0, 20, 0]))
 
 
+def test_a_call_that_gives_a_scalar_gradient_beside_the_rows():
+    loss = jax.jit(lambda scale, table: scale * table[np.array([2, 2])].sum())
+    of_scale, of_table = jsparse.grad(loss, (0, 1))(0.5, TABLE)
+    assert of_scale == 6 and isinstance(of_table, jsparse.IndexedSlices)
+    assert_close(of_table, np.eye(6)[2])
+
+
 def score(table, ids):
     return (table[ids] ** 2).sum()
 
