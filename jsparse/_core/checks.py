@@ -42,7 +42,7 @@ def require_sparse(value: object, name: str) -> SparseTensor:
         raise TypeError(
             f"`{name}` has no coordinates: jax.grad, or arithmetic on its leaves, replaced them. "
             "Put its values into the original tensor, with original.with_values(x.values), or "
-            "take gradients with jsparse.grad."
+            "take gradients with jsparse.grad. optax must be inside jsparse.train.lazy."
         )
     return value
 

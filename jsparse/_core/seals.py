@@ -88,12 +88,12 @@ def _explaining(inherited: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _explain_missing_methods() -> None:
-    """Outside `jit`, optax's norms and casts call methods that arrays of keys lack.
+    """Outside `jit`, norms, casts and sums of the leaves call methods that arrays of keys lack.
 
-    JAX's error then names nothing but the method. Other keys than ours go on raising that one.
+    JAX's error then names no remedy. Other keys than ours go on raising that one.
     """
     for cls in (x for x in Array.__subclasses__() if x.__name__ == "PRNGKeyArray"):
-        for name in ("astype", "conj", "real"):
+        for name in ("__array__", "astype", "conj", "max", "mean", "min", "real", "sum"):
             old = getattr(cls, name)
             new = property(_explaining(old.__get__)) if name == "real" else _explaining(old)
             setattr(cls, name, new)

@@ -121,7 +121,9 @@ class IndexedSlices(metaclass=_NamedWithRemedy):
     # may put equal slices in their place when they are flattened.
     _origin: "IndexedSlices | None" = None
     _flattened_as: "Callable[[IndexedSlices], IndexedSlices] | None" = None
-    # Whether `jsparse.train.ema` has taken these for the only rows that are about to move.
+    # Whether an optimiser returned these, and whether `jsparse.train.ema` has taken them for the
+    # only rows that are about to move.
+    _is_update: bool = False
     _is_averaged: bool = False
 
     __array_ufunc__ = None
@@ -198,7 +200,7 @@ class IndexedSlices(metaclass=_NamedWithRemedy):
     def _map_values(self, linear: Callable[[Array], Array]) -> Self:
         sealed, values, *rest = self._leaves
         mapped = self.tree_unflatten(self.dense_shape, (sealed, linear(values), *rest))
-        vars(mapped)["_is_averaged"] = self._is_averaged
+        vars(mapped).update(_is_update=self._is_update, _is_averaged=self._is_averaged)
         return mapped
 
     def __neg__(self) -> Self:
@@ -228,6 +230,11 @@ class IndexedSlices(metaclass=_NamedWithRemedy):
             return self._from_terms(concatenate_terms([self._terms, other._terms]), self.shape)
         if self._known_sum and self._known_sum[0] is other:
             return self._known_sum[1]
+        if self._is_update and not jnp.issubdtype(dtype := jnp.result_type(other), jnp.inexact):
+            raise TypeError(  # optax would truncate the sum.
+                f"An optimiser's update is added to a table of {dtype}, which cannot be trained. "
+                "Store it as floats, and convert it after training."
+            )
         return self._added_to(jnp.asarray(other, jnp.result_type(other, self._leaves[1])))
 
     __radd__ = __add__

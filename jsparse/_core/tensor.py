@@ -135,7 +135,7 @@ class SparseTensor:
                 "This SparseTensor has lost its coordinates, as the result of plain jax.grad does, "
                 "or of a jax.tree.map that makes floats of every leaf. Put its values on the "
                 "original's slots with original.with_values(tensor.values). jsparse.grad and "
-                "jsparse.map_values keep the coordinates."
+                "jsparse.map_values keep the coordinates. optax must be inside jsparse.train.lazy."
             )
 
     def _as_gradient(self) -> Self:
@@ -300,6 +300,7 @@ class SparseTensor:
         import scipy.sparse
 
         self._refuse_batch("to_scipy")
+        self._require_coordinates()
         indices, values = np.asarray(self.indices), np.asarray(self.values)
         if values.dtype in (jnp.bfloat16, np.float16):  # SciPy has neither.
             values = values.astype(np.float32)

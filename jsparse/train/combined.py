@@ -11,7 +11,9 @@ from jsparse._core.aliases import DTypeLike, PyTree, SameTree, TreeDef
 from jsparse._core.slices import is_slices
 from jsparse._core.strings import is_sparse
 from jsparse.ops.tensor.dense import to_dense
+from jsparse.train.interop import refuse_integer_tables
 from jsparse.train.optimizer import Optimizer, State
+from jsparse.train.settings import with_checked_settings
 from jsparse.train.transforms import apply_updates
 
 
@@ -68,7 +70,8 @@ class Combined:
     def init(self, params: PyTree) -> CombinedState:
         """The state of both sides."""
         tables, others = self._split(params, "params")
-        return CombinedState(self._sparse.init(tables), self._dense.init(others))
+        dense = with_checked_settings(self._dense.init(others))
+        return CombinedState(self._sparse.init(tables), dense)
 
     def apply(
         self, grads: PyTree, state: CombinedState, params: SameTree, **extra_args: PyTree
@@ -99,8 +102,9 @@ class Combined:
     ) -> PyTree:
         # A leaf that this step does not use, or only looks up, may have slices after all.
         grads = jax.tree.map(lambda x: to_dense(x) if is_slices(x) else x, grads, is_leaf=is_slices)
-        dense = optax.with_extra_args_support(self._dense)
-        changes, new = dense.update(_with_zero_coordinates(grads), state.dense, params, **extra)
+        refuse_integer_tables(grads, params)
+        dense, own = optax.with_extra_args_support(self._dense), with_checked_settings(state.dense)
+        changes, new = dense.update(_with_zero_coordinates(grads), own, params, **extra)
         return _with_zero_coordinates(changes, jnp.int32), new
 
     def _split(self, tree: PyTree, name: str) -> tuple[PyTree, PyTree]:

@@ -15,6 +15,7 @@ from jsparse._core.aliases import PyTree, SameTree, TreeDef
 from jsparse._core.indexing import PADDING
 from jsparse._core.jaxprs import current_trace, is_closed_over
 from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
+from jsparse.train.leaves import refuse_untrainable
 
 # `step(grads, state, params, **extra_args)` gives the changes, the changed parameters and the new
 # state. Whichever of the first two goes unused costs nothing. `params` may be None, and a leaf that
@@ -90,9 +91,25 @@ def as_update(init: Init, step: FullStep) -> Callable[..., tuple[PyTree, PyTree]
             _record_sums(changes, params, new_params)
         else:
             changes, state = only_changes(updates, state, params, **extra_args)
-        return fitted_to_branch(changes, updates), state
+        changes = fitted_to_branch(changes, updates)
+        _mark_as_updates(changes, updates)
+        return changes, state
 
     return update
+
+
+def _mark_as_updates(changes: PyTree, grads: PyTree) -> None:
+    averaged = {path for path, x in by_path(grads).items() if is_slices(x) and x._is_averaged}
+    for path, change in by_path(changes).items():
+        if is_slices(change):
+            vars(change).update(_is_update=True, _is_averaged=path in averaged)
+
+
+def refuse_integer_tables(grads: PyTree, params: PyTree) -> None:
+    weights = by_path(params)
+    for path, grad in by_path(grads).items():
+        name = jax.tree_util.keystr(path)
+        refuse_untrainable(weights.get(path), grad, f"grads{name}", f"params{name}")
 
 
 def refuse_earlier_average(grads: PyTree, what: str) -> None:

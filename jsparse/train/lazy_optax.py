@@ -13,7 +13,7 @@ from jsparse._core.slices import is_slices
 from jsparse._core.strings import is_sparse
 from jsparse._core.tensor import SparseTensor
 from jsparse.train import leaves
-from jsparse.train.interop import Transformation, as_transformation, by_path
+from jsparse.train.interop import Transformation, as_transformation, by_path, refuse_integer_tables
 from jsparse.train.settings import with_checked_settings
 from jsparse.train.touched_rows.evaluation import change_touched_rows
 
@@ -55,10 +55,7 @@ def lazy(tx: optax.GradientTransformation) -> Transformation:
 
         tensors = _tensors_in(grads) | _tensors_in(params)
         grads, params = _without_patterns(grads, tensors), _without_patterns(params, tensors)
-        weights = by_path(params)
-        for path, grad in by_path(grads).items():
-            name = jax.tree_util.keystr(path)
-            leaves.refuse_untrainable(weights.get(path), grad, f"grads{name}", f"params{name}")
+        refuse_integer_tables(grads, params)
         state = with_checked_settings(state)
         changes, new, state = change_touched_rows(dense_step, grads, state, params)
         # optax adds a change to each leaf of a tensor, so that of the coordinates must be zero.

@@ -31,7 +31,8 @@ def contents(x):
         return type(x), [*map(contents, x)]
     if isinstance(x, dict):
         return {key: contents(value) for key, value in x.items()}
-    if type(x).__module__.startswith("jsparse") and type(x).__eq__ is object.__eq__:
+    lacks_equality = type(x).__eq__ is object.__eq__ or isinstance(x, jsparse.SparseTensor)
+    if type(x).__module__.startswith("jsparse") and lacks_equality:
         return type(x), contents(vars(x))
     leaves, tree = jax.tree.flatten(x)
     return x if jax.tree_util.all_leaves([x]) else (tree, contents(leaves))

@@ -50,6 +50,7 @@ def assert_reads_the_dense_average(make, decay, rng, dtype=np.float32, place=lam
     ],
     ids=["last", "first", "inside lazy", "after multi_steps"],
 )
+@pytest.mark.parametrize("implementation", ["xla", None], indirect=True)
 def test_it_is_exact_when_read(make, decay, implementation, rng):
     assert_reads_the_dense_average(make, decay, rng)
 

@@ -41,6 +41,7 @@ def step(tx, grads, params):
         lambda g, p: optax.tree.cast(g, jnp.bfloat16),
         lambda g, p: jax.tree.map(jnp.add, g, g),
         lambda g, p: jax.tree.map(lambda x: 2 * x, g),
+        lambda g, p: jax.tree.map(lambda x: x.mean(), g),
     ],
 )
 def test_arithmetic_on_the_leaves_names_the_remedy(misuse, is_tensor, is_jitted):
@@ -48,6 +49,11 @@ def test_arithmetic_on_the_leaves_names_the_remedy(misuse, is_tensor, is_jitted)
     grads = jsparse.grad(total if is_tensor else lambda t: t[1])(params)
     with pytest.raises((TypeError, ValueError), match=r"jsparse\.train\.lazy"):
         (jax.jit(misuse) if is_jitted else misuse)(grads, params)
+
+
+def test_a_copy_of_the_leaves_to_numpy_names_the_remedy():
+    with pytest.raises(TypeError, match="is_leaf"):
+        jax.tree.map(np.asarray, jsparse.grad(total)(matrix()))
 
 
 def test_other_keys_fail_as_before():
@@ -69,8 +75,9 @@ def test_the_gradient_of_a_tensor_is_a_tensor():
 def test_the_gradient_of_plain_jax_can_be_read():
     gradient = jax.grad(total, allow_int=True)(matrix())
     assert "values=[1. 1.]" in repr(gradient)
-    with pytest.raises(TypeError, match=r"original\.with_values"):
-        jsparse.to_dense(gradient)
+    for read in jsparse.to_dense, jsparse.SparseTensor.to_scipy:
+        with pytest.raises(TypeError, match=r"original\.with_values.*train\.lazy"):
+            read(gradient)
     assert entries_of(matrix().with_values(gradient.values)) == [((1, 2), 1), ((3, 3), 1)]
 
 

@@ -40,6 +40,30 @@ def test_a_table_of_integers_cannot_train(run, is_sparse):
         jax.eval_shape(run, grads, {"table": jnp.ones(3, np.int8)})
 
 
+@pytest.mark.parametrize("tx", [train.sgd(1.0), train.adam(1.0), train.lazy(optax.sgd(1.0))])
+def test_a_table_of_integers_cannot_train_where_update_does_not_see_it(tx):
+    def run(table):
+        return optax.apply_updates(table, tx.update(row_one(), tx.init(table))[0])
+
+    with pytest.raises((TypeError, ValueError), match="as floats"):
+        jax.eval_shape(run, jnp.ones(3, np.int8))
+
+
+def test_other_slices_can_be_added_to_integers():
+    assert (jnp.ones(3, np.int8) + row_one() / 2).tolist() == [1, 1.5, 1]
+
+
+def test_the_dense_side_of_combined_refuses_what_the_sparse_side_does():
+    def run(dense, dtype):
+        grads, params = [row_one(), jnp.ones(3)], [jnp.ones(3), jnp.ones(3, dtype)]
+        return step(train.Combined(train.sgd(1.0), dense, grads), grads, params)
+
+    with pytest.raises(TypeError, match=r"`params\[1\]` has dtype int8"):
+        run(optax.sgd(1.0), np.int8)
+    with pytest.raises(ValueError, match="`b2` is 1 in bfloat16"):
+        run(optax.inject_hyperparams(optax.adam)(0.25), jnp.bfloat16)
+
+
 @pytest.mark.parametrize("tx", [train.sgd(1.0), train.lazy(optax.sgd(1.0))])
 def test_a_table_of_integers_stays_without_a_gradient(tx):
     params = {"table": jnp.ones(3, np.int8), "w": jnp.ones(3)}
@@ -104,7 +128,8 @@ def test_injected_settings_compile_once_outside_jit():
     "later", [train.multi_steps(train.sgd(1.0), 2, capacity=2), train.sgd(1.0, lazy=False)]
 )
 def test_an_average_cannot_come_before_a_step_that_moves_other_rows(later):
-    tx = optax.chain(train.ema(0.5), train.clip_by_global_norm(1.0), later)
+    between = train.lazy(optax.clip(1.0))
+    tx = optax.chain(train.ema(0.5), train.clip_by_global_norm(1.0), between, later)
     with pytest.raises(ValueError, match="Put ema last"):
         jax.eval_shape(lambda: step(tx, row_one(), jnp.ones(3)))
 
