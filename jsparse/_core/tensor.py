@@ -232,7 +232,7 @@ class SparseTensor:
         """Makes a `[len(rows), max_length]` tensor of ragged lists, such as bags of ids.
 
         Args:
-            rows: The values of each row.
+            rows: The values of each row. None is an empty row.
             capacity: The number of slots. By default, the number of values.
             max_length: The second dimension. By default `capacity` if that is given, so that
                 batches share one compilation, and otherwise the longest row's length.
@@ -244,6 +244,7 @@ class SparseTensor:
             >>> bags.indices.tolist(), bags.values.tolist(), bags.shape
             ([[0, 0], [0, 1], [2, 0], [-1, -1]], [7, 2, 5, 0], (3, 4))
         """
+        rows = [() if row is None else row for row in rows]
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         items = list(itertools.chain.from_iterable(rows))
         values = _host_array(items, dtype if items or dtype is not None else np.int32)
@@ -508,9 +509,14 @@ def _as_values(values: ArrayLike, on_host: bool) -> AnyArray:
 def require_strings(objects: np.ndarray, name: str) -> None:
     """Raises unless this array of objects holds only text and bytes."""
     if strays := set(map(type, objects.flat)) - {str, bytes, np.str_, np.bytes_}:
+        remedy = (
+            "Fill in what is missing, or leave it out with jsparse.io.from_arrow."
+            if type(None) in strays
+            else "Integers must fit in 64 bits."
+        )
         raise TypeError(
             f"`{name}` must hold only numbers or only strings, but holds "
-            f"{sorted(kind.__name__ for kind in strays)}. Integers must fit in 64 bits."
+            f"{sorted(kind.__name__ for kind in strays)}. {remedy}"
         )
 
 

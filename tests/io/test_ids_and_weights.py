@@ -152,3 +152,9 @@ def test_a_sparse_feature_refuses_steps_that_do_not_pair_off():
     assert (parsed.indices.tolist(), parsed.values.tolist()) == ([[0, 2], [0, 4]], [3, 1])
     with pytest.raises(ValueError, match=r"Record 1 .* empty steps.*VarLenFeature"):
         io.parse_example([b"", sequence_example([4, None, 2], [1.0, 3.0, None])], features)
+
+
+def test_from_lists_takes_a_missing_row_but_no_missing_id():
+    assert jsparse.SparseTensor.from_lists([None, [4]], on_host=True).indices.tolist() == [[1, 0]]
+    with pytest.raises(TypeError, match=r"NoneType.*from_arrow"):
+        jsparse.SparseTensor.from_lists([[None, 4]])

@@ -105,8 +105,8 @@ def embedding_lookup_sparse(
     """
     table = as_table(params, "params")
     _check_max_norm(max_norm)
-    bags, weights = checked_bags(table, sp_ids, "sp_ids", sp_weights, "sp_weights")
     with use_implementation(implementation):
+        bags, weights = checked_bags(table, sp_ids, "sp_ids", sp_weights, "sp_weights")
         return _lookup_bags(table, bags, weights, max_norm, None, _as_combiner(combiner), False)
 
 
@@ -134,13 +134,15 @@ def safe_embedding_lookup_sparse(
     """
     table = as_table(embedding_weights, "embedding_weights")
     _check_max_norm(max_norm)
-    bags, weights = checked_bags(table, sparse_ids, "sparse_ids", sparse_weights, "sparse_weights")
     if default_id is not None:
         default_id = as_ids(default_id, table.shape[0], "default_id", _HEIGHT)
         if default_id.ndim:
             raise ValueError(f"`default_id` has shape {default_id.shape}, but must be a scalar.")
     combiner = _as_combiner(combiner)
     with use_implementation(implementation):
+        bags, weights = checked_bags(
+            table, sparse_ids, "sparse_ids", sparse_weights, "sparse_weights"
+        )
         return _lookup_bags(table, bags, weights, max_norm, default_id, combiner, combiner != "sum")
 
 

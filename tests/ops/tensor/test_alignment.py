@@ -67,3 +67,11 @@ def test_merge_and_bincount_pair_by_coordinates_too():
     assert dense_of(jsparse.bincount(ids, weights, axis=-1)).tolist() == expected
     words = jsparse.merge(io.from_arrow(IDS), io.from_arrow([["a", "b"], ["c", "d"]]), 4)
     assert words.values.tolist() == ["a", "c", "d"]
+
+
+@pytest.mark.parametrize(
+    "lookup", [jsparse.embedding_lookup_sparse, jsparse.safe_embedding_lookup_sparse]
+)
+def test_a_lookup_that_is_forced_to_xla_pairs_with_xla(lookup):
+    run = jax.jit(lambda *bags: lookup(TABLE, *bags, "sum", implementation="xla"))
+    assert "custom_call" not in run.lower(*batch_of(IDS, WEIGHTS)).as_text()
