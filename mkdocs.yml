@@ -19,6 +19,7 @@ plugins:
 nav:
   - index.md
   - capacity.md
+  - tensors.md
   - gradients.md
   - optax.md
   - optimisers.md

@@ -6,9 +6,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape
+from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.tensor import SparseTensor
 
 
@@ -20,11 +22,14 @@ class StackedTensor(SparseTensor):
     """
 
     _examples: SparseTensor
+    # Zeros with only the leading axes. As a leaf, they make `vmap` refuse an `in_axes` beyond
+    # those, which would run along the slots and mix the examples up.
+    _leading: PyTree
     _compressed = None
     _is_batch = False
 
-    def __init__(self, examples: SparseTensor) -> None:
-        vars(self).update(_examples=examples)
+    def __init__(self, examples: SparseTensor, leading: PyTree) -> None:
+        vars(self).update(_examples=examples, _leading=leading)
 
     @property
     def _index_leaf(self) -> Array:
@@ -35,7 +40,7 @@ class StackedTensor(SparseTensor):
         return self._examples._has_coordinates
 
     def _as_gradient(self) -> Self:
-        return type(self)(self._examples._as_gradient())
+        return type(self)(self._examples._as_gradient(), self._leading)
 
     @property
     def values(self) -> Array:  # type: ignore[override]
@@ -56,7 +61,7 @@ class StackedTensor(SparseTensor):
     def with_values(self, new_values: ArrayLike, *, on_host: bool = False) -> Self:
         values = self.joined().with_values(new_values, on_host=on_host).values
         values = values.reshape(self._examples._index_leaf.shape[:-1])
-        return type(self)(self._examples.with_values(values, on_host=on_host))
+        return type(self)(self._examples.with_values(values, on_host=on_host), self._leading)
 
     def joined(self) -> SparseTensor:
         """The ordinary tensor with these slots."""
@@ -69,13 +74,15 @@ class StackedTensor(SparseTensor):
         return repr(self.joined() if is_whole else self._examples)
 
     def tree_flatten(self) -> tuple[tuple[PyTree, ...], Shape]:
-        return self._examples.tree_flatten()
+        (indices, values, _), shape = self._examples.tree_flatten()
+        return (indices, values, self._leading), shape
 
     @classmethod
     def tree_unflatten(cls, shape: Shape, children: Sequence[PyTree]) -> Any:
-        examples = SparseTensor.tree_unflatten(shape, children)
+        indices, values, leading = children
+        examples = SparseTensor._unchecked(indices, values, shape)
         is_one_example = getattr(examples._index_leaf, "ndim", None) == 2
-        return examples if is_one_example else cls(examples)
+        return examples if is_one_example else cls(examples, leading)
 
 
 def as_stacked(batch: SparseTensor) -> StackedTensor:
@@ -85,9 +92,11 @@ def as_stacked(batch: SparseTensor) -> StackedTensor:
     if indices.shape[:-1] != values.shape:
         indices = jnp.broadcast_to(indices, (*slots, batch.ndim))
         values = jnp.broadcast_to(values, slots)
-    return StackedTensor(SparseTensor._unchecked(indices, values, batch.shape))
+    examples = SparseTensor._unchecked(indices, values, batch.shape)
+    return StackedTensor(examples, jnp.zeros(slots[:-1], np.float32))
 
 
+@keeps_patterns
 @jax.jit
 def _joined_indices(indices: Array) -> Array:
     slots = indices.shape[:-1]

@@ -1,4 +1,4 @@
-"""Attaches Python's operators to `SparseTensor`, and its sum with an array to `IndexedSlices`."""
+"""Attaches Python's operators to `SparseTensor`, and those that need ops to `IndexedSlices`."""
 
 import operator
 
@@ -14,7 +14,7 @@ from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.row_update.visit import add_rows
 from jsparse.ops.linalg import sparse_sparse_matmul
 from jsparse.ops.linalg.matmul import sparse_dense_matmul
-from jsparse.ops.tensor.comparisons import comparison, truth
+from jsparse.ops.tensor.comparisons import comparison, refuse_comparison, truth
 from jsparse.ops.tensor.elementwise import (
     add,
     astype,
@@ -76,3 +76,5 @@ _OPERATORS = {
 for _name, _method in _OPERATORS.items():
     setattr(SparseTensor, _name, _method)
 IndexedSlices._added_to = _add_slices  # type: ignore[method-assign]
+for _name in ("__eq__", "__ne__"):
+    setattr(IndexedSlices, _name, refuse_comparison)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from jax import lax
-from jax.experimental.sparse import BCOO
+from jax.experimental.sparse import BCOO, BCSR
 
 import jsparse
 from jsparse import SparseTensor
@@ -99,3 +99,18 @@ def test_a_pattern_from_the_host_stays_concrete_under_jit():
         return values * int(jsparse.SparseTensor([[2, 0]], values, (3, 1)).indices.tolist()[0][0])
 
     assert jax.jit(first_row)(np.ones(1, np.float32)).tolist() == [2]
+
+
+@pytest.mark.promotes
+def test_operators_and_converters_take_other_sparse_types():
+    dense = np.float32([[1, 0, 2], [0, 0, -3], [4, 0, 0]])
+    a, compressed = jsparse.from_dense(dense), scipy.sparse.csr_matrix(dense)
+    for other in [
+        compressed,
+        BCOO.from_scipy_sparse(compressed),
+        BCSR.from_scipy_sparse(compressed),
+    ]:
+        assert_close([a @ other, jsparse.from_dense(other)], [dense @ dense, dense])
+    assert_close(SparseTensor.from_bcoo(other), dense)
+    with pytest.raises(TypeError, match="from_scipy"):
+        compressed @ a

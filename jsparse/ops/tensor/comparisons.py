@@ -16,6 +16,7 @@ from jsparse._core.checks import as_operand, is_any_sparse, require_same_shape, 
 from jsparse._core.failures import guard
 from jsparse._core.indexing import computed_at_once, is_concrete, is_narrow_integer
 from jsparse._core.known_patterns import keeps_constants
+from jsparse._core.slices import IndexedSlices
 from jsparse._core.strings import is_sparse, is_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.tensor.dense import from_dense, to_dense
@@ -44,8 +45,7 @@ def comparison(relation: Relation) -> Callable[[SparseTensor, Any], SparseTensor
                 "A SparseTensor of strings cannot be compared. Compare its values, as in "
                 "tensor.with_values(tensor.values == 'word')."
             )
-        is_array = isinstance(other, Array | np.ndarray | np.generic | list | tuple)
-        if not (is_array or is_any_sparse(other) or isinstance(other, numbers.Number)):
+        if not _has_values(other):
             return NotImplemented
         require_sparse(tensor, "the compared tensor")
         with computed_at_once(other):
@@ -71,6 +71,16 @@ def comparison(relation: Relation) -> Callable[[SparseTensor, Any], SparseTensor
     return compare
 
 
+def refuse_comparison(slices: IndexedSlices, other: object) -> bool:
+    """`==` and `!=` of `IndexedSlices`, for which Python would compare identities."""
+    if not (_has_values(other) and _has_values(slices._leaves[1])):
+        return NotImplemented
+    raise TypeError(
+        "IndexedSlices cannot be compared. Compare jsparse.to_dense(slices), or for the touched "
+        "rows jsparse.coalesce(slices).values."
+    )
+
+
 def truth(tensor: SparseTensor) -> bool:
     """`bool(tensor)`. A comparison's result must not pass for true in an `if`."""
     if getattr(tensor.values, "dtype", None) != bool:
@@ -81,6 +91,11 @@ def truth(tensor: SparseTensor) -> bool:
             "use jsparse.reduce_sum(tensor) > 0; for equal tensors, reduce_sum(a != b) == 0."
         )
     return bool(to_dense(tensor).any())
+
+
+def _has_values(x: object) -> bool:
+    kinds = Array | np.ndarray | np.generic | list | tuple | numbers.Number | IndexedSlices
+    return isinstance(x, kinds) or is_any_sparse(x)
 
 
 def _with_traced_scalar(relation: Relation, tensor: SparseTensor, scalar: Array) -> SparseTensor:
@@ -100,8 +115,11 @@ def _at_entries(
     relation: Relation, tensor: SparseTensor, other: SparseTensor | Array
 ) -> tuple[SparseTensor, Array]:
     if is_sparse(other):
-        groups, left, right = paired(_comparable(tensor), _comparable(other))
-        result = of_groups(groups, relation(left, right), tensor.shape)
+        tensor, other = _comparable(tensor), _comparable(other)
+        groups, left, right = paired(tensor, other)
+        if _differ_in_sign(tensor.dtype, other.dtype):
+            left, right = left.astype(tensor.dtype), right.astype(other.dtype)
+        result = of_groups(groups, _related(relation, left, right), tensor.shape)
     else:
         summed, _ = sum_duplicates(_comparable(tensor))
         result = summed.with_values(_related(relation, summed.values, other))
@@ -123,8 +141,15 @@ def _comparable(tensor: SparseTensor) -> SparseTensor:
     )
 
 
+def _differ_in_sign(first: np.dtype, second: np.dtype) -> bool:
+    """Whether one is signed and one unsigned, so that promotion may wrap large numbers around."""
+    return {first.kind, second.kind} == {"i", "u"}
+
+
 def _related(relation: Relation, values: Array, other: Array) -> Array:
     other = other.astype(np.int32) if is_narrow_integer(other.dtype) else other
-    if values.dtype.kind == "u" and other.dtype.kind == "i":  # Promotion would wrap one of them.
-        return jnp.where(other < 0, relation(1, 0), relation(values, other.astype(values.dtype)))
-    return relation(values, other)
+    if not _differ_in_sign(values.dtype, other.dtype):
+        return relation(values, other)
+    unsigned = f"uint{8 * max(values.dtype.itemsize, other.dtype.itemsize)}"
+    by_size = relation(values.astype(unsigned), other.astype(unsigned))
+    return jnp.where((values < 0) | (other < 0), relation(other < 0, values < 0), by_size)

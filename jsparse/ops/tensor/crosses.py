@@ -14,10 +14,10 @@ from jax import Array, lax
 
 from jsparse._core.aliases import AnyArray, ArrayLike, Shape
 from jsparse._core.capacity import choose_expanded_capacity, guard_overflow
-from jsparse._core.checks import as_dense, as_size
+from jsparse._core.checks import as_dense, as_size, as_sparse, is_any_sparse
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
-from jsparse._core.strings import as_bytes, as_strings, decode, is_sparse
+from jsparse._core.strings import as_bytes, as_strings, decode
 from jsparse._core.tensor import SparseTensor, holds_strings
 from jsparse._core.wide_integers import multiply_add_divmod, multiply_high
 from jsparse.kernels.fingerprint.strings import fingerprint64
@@ -152,7 +152,8 @@ def _as_features(inputs: Sequence[SparseTensor | ArrayLike]) -> list[_Feature]:
 
 
 def _as_feature(x: SparseTensor | ArrayLike, name: str) -> _Feature:
-    if is_sparse(x):
+    if is_any_sparse(x):
+        x = as_sparse(x, name)
         feature = _Feature(x.shape, x.values, x.indices)
     else:
         dense: AnyArray | None = as_strings(x)

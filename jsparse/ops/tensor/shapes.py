@@ -114,6 +114,7 @@ def _new_axis(axis: int, rank: int, mappable: bool) -> int:
     return position
 
 
+@keeps_patterns
 @jax.jit
 def _batch_of(tensors: Sequence[SparseTensor]) -> SparseTensor:
     capacity = max(tensor.capacity for tensor in tensors)

@@ -121,3 +121,14 @@ def test_bad_segment_ids():
         total(jnp.ones(2), jnp.array([0, 4]), None)
     with pytest.raises(ValueError, match="one id for each row"):
         jsparse.segment_sum([1.0, 2.0], [0], 3)
+
+
+@pytest.mark.parametrize("name", ["max", "min", "logsumexp"])
+def test_only_empty_segments_take_the_fill_value(name):
+    def filled(data):
+        return getattr(jsparse, f"segment_{name}")(data, [0, 2, -1], 3, fill_value=7)
+
+    result, slopes = jax.jit(lambda x: jax.jvp(filled, (x,), (jnp.ones(3),)))(
+        np.float32([LIMITS.min, 2, 9])
+    )
+    assert result.tolist() == [LIMITS.min, 7, 2] and slopes.tolist() == [1, 0, 1]

@@ -61,3 +61,21 @@ def test_normalized_adjacency_with_isolated_nodes(rng, mode, powers, loops):
     divisors = dense.sum(2, keepdims=True) ** powers[0] * dense.sum(1, keepdims=True) ** powers[1]
     assert_close(result, dense / np.where(divisors == 0, 1, divisors))
     assert np.isfinite(gradient).all()
+
+
+def test_a_negative_degree_has_no_root():
+    a = jsparse.SparseTensor([[0, 1], [1, 0], [1, 1]], [2.0, 2.0, -5.0], (2, 2))
+    with pytest.raises(ValueError, match=r"adds up to -3.*mode='row'"):
+        jsparse.normalize_adjacency(a)
+    with pytest.raises(Exception, match="adds up to -3"):
+        jax.block_until_ready(jax.jit(jsparse.normalize_adjacency)(a))
+    assert np.isnan(jsparse.normalize_adjacency(a, on_error="nan").values).all()
+    assert_close(jsparse.normalize_adjacency(a, "row").values, np.array([1, -2 / 3, 5 / 3]))
+
+
+def test_a_normalization_can_be_exported():
+    a = jsparse.SparseTensor([[0, 1], [1, 0], [1, 1]], [2.0, 2.0, 6.0], (2, 2))
+    with jsparse.use_implementation("xla"):
+        weights = jax.jit(lambda x: jsparse.normalize_adjacency(a.with_values(x)).values)
+        exported = jax.export.export(weights)(a.values)
+    assert_close(exported.call(a.values), np.array([0.5, 0.5, 0.75]))

@@ -122,8 +122,9 @@ def test_an_analysis_serves_traced_indices_but_no_others():
         jax.block_until_ready(
             factor(jsparse.SparseTensor(a.indices[::-1], a.values, a.shape), analysis)
         )
-    with pytest.raises(ValueError, match="capacity 5, but `analysis` is for"):
-        factor(jsparse.with_capacity(a, 5), analysis)
+    assert dense_of(factor(jsparse.with_capacity(a, 5), analysis)).tolist() == [[2, 0], [1, 3]]
+    with pytest.raises(ValueError, match="capacity 2, but `analysis` is for"):
+        factor(jsparse.eye(2), analysis)
     with pytest.raises(TypeError, match="analyze_cholesky"):
         jax.jit(jsparse.cholesky)(a)
 

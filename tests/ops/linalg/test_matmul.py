@@ -127,3 +127,13 @@ def test_sampled_matmul_gradients(implementation, x64, rng):
 def test_mismatched_shapes(shape, message, rng):
     with pytest.raises(ValueError, match=message):
         messy_tensor(rng, (2, 3, 5)) @ jnp.ones(shape)
+
+
+@pytest.mark.parametrize("sort", [jsparse.prepare, jsparse.reorder])
+def test_data_for_each_slot_follows_the_order(rng, sort):
+    a = messy_tensor(rng, (4, 5))
+    weights = np.arange(a.capacity, dtype=np.float32)
+    ordered, order = sort(a, return_order=True)
+    assert_close(ordered.with_values(weights[order]), dense_of(a.with_values(weights)))
+    again, same = sort(ordered, return_order=True)
+    assert_close(again.with_values(weights[order][same]), dense_of(a.with_values(weights)))

@@ -101,7 +101,11 @@ def test_a_plan_refuses_other_patterns():
     with pytest.raises(Exception, match="do not have the indices that were planned"):
         jax.block_until_ready(run(plan, a, other))
     with pytest.raises(ValueError, match=r"`b` has shape .* but the plan is for"):
-        plan(a, jsparse.diags(jnp.ones(3)))
+        plan(a, jsparse.SparseTensor([[0, 1]], [2.0], (3, 3)))
+    with pytest.raises(ValueError, match="do not have the indices that were planned"):
+        plan(a, jsparse.SparseTensor([[0, 1], [1, 2], [2, 2]], [2.0, 3.0, 4.0], (3, 3)))
+    padded = jsparse.SparseTensor([[0, 1], [-1, -1], [1, 2]], [2.0, np.nan, 5.0], (3, 3))
+    assert plan(a, padded).values.tolist() == [10]
 
 
 def test_narrow_floats_are_summed_in_float32():

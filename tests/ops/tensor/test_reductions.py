@@ -98,3 +98,10 @@ def test_bad_arguments():
         jsparse.reduce_sum(jsparse.eye(2), [0, 2])
     with pytest.raises(ValueError, match="rank 2 or more"):
         jsparse.softmax(SparseTensor([[0]], [1.0], (2,)))
+
+
+def test_only_empty_slices_take_the_fill_value():
+    a = SparseTensor([[0, 1], [2, 0]], [0.0, -2.0], (3, 2))
+    assert jsparse.reduce_max(a, 1, fill_value=-np.inf).tolist() == [0, -np.inf, -2]
+    with pytest.raises(ValueError, match="`fill_value` is for a dense result"):
+        jsparse.reduce_min(a, 1, output_is_sparse=True, fill_value=1)
