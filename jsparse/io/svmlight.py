@@ -113,7 +113,8 @@ class _Rows:
         return features
 
     def labels(self) -> np.ndarray | SparseTensor:
-        counts, labels = np.array(self.counts), np.array(self._labels, np.float64)
+        counts = np.array(self.counts)
+        labels: np.ndarray = np.array(self._labels, np.float64)
         is_multilabel = counts.max() > 1 if self._multilabel is None else self._multilabel
         if not is_multilabel and not counts.all():
             raise ValueError(

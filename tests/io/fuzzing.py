@@ -19,7 +19,9 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import farmhash
 import numpy as np
+import pyarrow as pa
 import scipy.sparse
 
 from jsparse import SparseTensor, io
@@ -216,7 +218,15 @@ def text(rng, path):
         assert_sound(result[0] if isinstance(result, tuple) else result)
 
 
-TARGETS = {target.__name__: target for target in (tfrecord, example, archive, npz, wire, text)}
+def hashing(rng, path):
+    """The native loops against pyfarmhash, for objects and for a slice of an Arrow array."""
+    strings = [rng.randbytes(rng.randrange(rng.choice([20, 300]))) for _ in range(4)]
+    expected = [farmhash.fingerprint64(string) % 2**31 for string in strings]
+    assert io.hash_bucket(strings, 2**31).tolist() == expected
+    assert io.hash_bucket(pa.array(strings)[1:], 2**31).tolist() == expected[1:]
+
+
+TARGETS = {x.__name__: x for x in (tfrecord, example, archive, npz, wire, text, hashing)}
 
 
 def run_case(name, seed, number, folder):

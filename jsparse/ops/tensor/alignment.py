@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.aliases import ArrayLike, Shape
+from jsparse._core.aliases import AnyArray, ArrayLike, SameArray, Scalar, Shape
 from jsparse._core.checks import as_dense, as_sparse, is_any_sparse
 from jsparse._core.indexing import PADDING, all_in_range, computed_at_once, is_concrete
 from jsparse._core.mesh import placed_as, vary_alike, whole
@@ -56,10 +56,12 @@ def aligned_values(
         strings = np.full(ids.capacity, "", object)
         strings[slots[slots >= 0]] = tensor.values[slots >= 0]
         return strings  # type: ignore[return-value]
-    return _moved(tensor.values, slots, ids.capacity)
+    return placed_as(_moved(tensor.values, slots, ids.capacity), jax.typeof(ids.values))
 
 
-def _are_in_step(ours: Array, our_shape: Shape, theirs: Array, their_shape: Shape) -> Array:
+def _are_in_step(
+    ours: SameArray, our_shape: Shape, theirs: SameArray, their_shape: Shape
+) -> Scalar:
     """Whether the same slot has the same coordinates, wherever there is an id."""
     is_same = (ours == theirs).all(axis=1) & all_in_range(theirs, their_shape)
     return (is_same | ~all_in_range(ours, our_shape)).all()
@@ -72,7 +74,7 @@ def _moved_if_needed(tensor: SparseTensor, ours: Array, shape: Shape) -> Array:
 
     def moved() -> Array:
         slots = _partners(whole(ours), shape, whole(theirs), tensor.shape)
-        return _moved(whole(values), slots, len(ours))
+        return _moved(values, slots, len(ours))
 
     if len(ours) != len(theirs):
         return placed_as(moved(), jax.typeof(ours[:, 0]))
@@ -94,6 +96,6 @@ def _partners(ours: Array, our_shape: Shape, theirs: Array, their_shape: Shape) 
     return found.slots(queries, turns)
 
 
-def _moved(values: Array, slots: Array, capacity: int) -> Array:
+def _moved(values: Array, slots: AnyArray, capacity: int) -> Array:
     at = jnp.zeros(capacity, values.dtype).at[slots]
-    return at.add(values, mode="drop", wrap_negative_indices=False)
+    return at.add(whole(values), mode="drop", wrap_negative_indices=False)

@@ -57,7 +57,7 @@ def test_under_vmap_and_on_a_mesh():
     assert jax.vmap(summed)(*stacked).tolist() == [[1, 8], [201, 11]]
     with jax.set_mesh(jax.make_mesh((2,), ("batch",))):
         split = jax.device_put(batch_of(IDS, WEIGHTS), P("batch"))
-        assert jax.jit(summed)(*split).tolist() == [1, 8]
+        assert jax.jit(summed)(*split).tolist() == summed(*split).tolist() == [1, 8]
 
 
 def test_merge_and_bincount_pair_by_coordinates_too():
