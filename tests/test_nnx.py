@@ -47,6 +47,7 @@ def test_linear_equals_flax_on_the_dense_input(options, dtype, rng):
     # Flax rounds the operands to `dtype`, and jsparse only the result.
     assert_close(ours(inputs), theirs(dense), 1e-5 if dtype == np.float32 else 2**-6)
     np.testing.assert_array_equal(ours(dense), theirs(dense))
+    assert jax.eval_shape(lambda: ours(inputs.to_bcoo())).shape == (2, 3, 4)
 
 
 def rounding(arrays, dtype):

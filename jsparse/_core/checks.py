@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection
-from typing import Any, SupportsIndex, TypeGuard
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ from jsparse._core.slices import IndexedSlices
 from jsparse._core.stacked import StackedTensor
 from jsparse._core.tensor import SparseTensor
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
 
 def require_sparse(value: object, name: str) -> SparseTensor:
     if not isinstance(value, SparseTensor):
@@ -30,6 +33,7 @@ def require_sparse(value: object, name: str) -> SparseTensor:
             + _way_to_a_tensor(value)
         )
     if isinstance(value, StackedTensor):
+        value._require_coordinates()
         return value
     value._refuse_batch(name)
     if getattr(value._index_leaf, "ndim", 2) < 2:
@@ -38,12 +42,7 @@ def require_sparse(value: object, name: str) -> SparseTensor:
             "map over an ordinary tensor's slots. To map over its first axis use jsparse.map_fn, "
             "or make it with jsparse.stack(tensors, mappable=True)."
         )
-    if not value._has_coordinates:
-        raise TypeError(
-            f"`{name}` has no coordinates: jax.grad, or arithmetic on its leaves, replaced them. "
-            "Put its values into the original tensor, with original.with_values(x.values), or "
-            "take gradients with jsparse.grad. optax must be inside jsparse.train.lazy."
-        )
+    value._require_coordinates()
     return value
 
 
@@ -77,7 +76,7 @@ def as_sparse(value: object, name: str) -> SparseTensor:
     return require_sparse(value, name)
 
 
-def is_any_sparse(value: object) -> TypeGuard[SparseTensor]:
+def is_any_sparse(value: object) -> "TypeIs[SparseTensor]":
     """Whether `as_sparse` is the way to read this."""
     return isinstance(value, SparseTensor) or is_foreign_sparse(value)
 

@@ -25,7 +25,8 @@ def entries_of_jax_sparse(matrix: Any) -> tuple[Array, Array]:
         indices, flat_values = _entries(matrix)
     if is_concrete(pattern) and not is_concrete(values):
         with computed_at_once():
-            indices, _ = _entries(tree.unflatten([jnp.zeros(values.shape, values.dtype), *pattern]))
+            zeros = jnp.zeros(values.shape, values.dtype)
+            indices, _ = _entries(jax.tree.unflatten(tree, [zeros, *pattern]))
     return indices, flat_values
 
 

@@ -12,7 +12,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree
-from jsparse._core.checks import as_dense, require_choice, require_sparse
+from jsparse._core.checks import as_dense, as_sparse, is_any_sparse, require_choice
 from jsparse._core.indexing import PADDING, as_indices
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.pool.combiners import Combiner
@@ -58,7 +58,7 @@ class EmbeddingBag(nnx.Module):
         self, ids: SparseTensor | ArrayLike, weights: SparseTensor | ArrayLike | None = None
     ) -> Array:
         """`ids` is a `SparseTensor`, or `[batch, length]` padded with -1. `weights` is alike."""
-        if not isinstance(ids, SparseTensor):
+        if not is_any_sparse(ids):
             ids = SparseTensor.from_padded(as_indices(ids, "ids"))
             if weights is not None:
                 weights = as_dense(weights, "weights")
@@ -110,9 +110,9 @@ class Linear(nnx.Linear):
     """
 
     def __call__(self, inputs: SparseTensor | Array, *args: Any, **kwargs: Any) -> Array:
-        if not isinstance(inputs, SparseTensor):
+        if not is_any_sparse(inputs):
             return super().__call__(inputs, *args, **kwargs)
-        return self._on_sparse(require_sparse(inputs, "inputs"), *args, **kwargs)
+        return self._on_sparse(as_sparse(inputs, "inputs"), *args, **kwargs)
 
     def _on_sparse(self, inputs: SparseTensor, out_sharding: PyTree = None) -> Array:
         if self.dot_general is not lax.dot_general:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from jsparse._core.aliases import PyTree
 from jsparse._core.late_imports import when_imported
-from jsparse._core.seals import is_sealed, seal
+from jsparse._core.seals import is_sealed, seal, unseal
 from jsparse._core.slices import IndexedSlices
+from jsparse._core.stacked import StackedTensor
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.tables.stacks import Tables
 
@@ -16,10 +17,11 @@ _StateDict = dict[str, PyTree]
 
 
 def _parts_of(flax: ModuleType, x: SparseTensor | IndexedSlices) -> _StateDict:
-    parts = {key.name: part for key, part in x.tree_flatten_with_keys()[0]}
+    keyed, shape = x.tree_flatten_with_keys()
+    parts = {key.name: part for key, part in keyed}
     if is_sealed(parts["indices"]):
-        parts["indices"] = x.indices
-    return flax.to_state_dict(parts | {"dense_shape": x.dense_shape})
+        parts["indices"] = unseal(parts["indices"])
+    return flax.to_state_dict(parts | {"dense_shape": shape})
 
 
 def _stored_shape(state: _StateDict) -> tuple[int, ...]:
@@ -27,15 +29,16 @@ def _stored_shape(state: _StateDict) -> tuple[int, ...]:
 
 
 def _restore_tensor(flax: ModuleType, target: SparseTensor, state: _StateDict) -> SparseTensor:
-    if target.is_prepared != (state["layouts"] is not None):
+    indices, _, layouts = target.tree_flatten()[0]
+    if (layouts is None) != (state["layouts"] is None):
         raise ValueError(
             f"The tensor at {flax.current_path()} is prepared in only one of the target and the "
             "stored state. Restore into a target that is like what was saved; see jsparse.prepare."
         )
     parts, _ = target.tree_flatten_with_keys()
     children = [flax.from_state_dict(x, state[key.name], key.name) for key, x in parts]
-    tensor = SparseTensor.tree_unflatten(_stored_shape(state), children)
-    return tensor._as_gradient() if is_sealed(target._index_leaf) else tensor
+    tensor = target.tree_unflatten(_stored_shape(state), children)
+    return tensor._as_gradient() if is_sealed(indices) else tensor
 
 
 def _restore_slices(target: IndexedSlices, state: _StateDict) -> IndexedSlices:
@@ -65,6 +68,7 @@ def _register(flax: ModuleType) -> None:
 
     for cls, save, restore in [
         (SparseTensor, bound(_parts_of), bound(_restore_tensor)),
+        (StackedTensor, bound(_parts_of), bound(_restore_tensor)),
         (IndexedSlices, bound(_parts_of), _restore_slices),
         (Tables, bound(_stacks_of), bound(_restore_tables)),
     ]:

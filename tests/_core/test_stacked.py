@@ -57,3 +57,13 @@ def test_examples_may_share_their_pattern():
 def test_a_stacked_tensor_has_a_gradient(batch):
     gradient = jsparse.grad(lambda x: jnp.sum(x.values**2))(jsparse.stack(batch))
     assert_close(dense_of(gradient), 2 * DENSE)
+
+
+def test_stacked_results_can_be_stacked_again(batch):
+    pairs = jax.vmap(lambda x: jsparse.stack([x, -x], mappable=True))(batch)
+    assert_close(jsparse.stack(pairs, axis=1), np.stack([DENSE, -DENSE]))
+
+
+def test_flax_stores_a_stacked_tensor(batch):
+    serialization, stacked = pytest.importorskip("flax.serialization"), jsparse.stack(batch)
+    assert_close(serialization.from_bytes(-stacked, serialization.to_bytes(stacked)), DENSE)

@@ -269,8 +269,8 @@ def plan_matmul(
             "The indices are traced, but a plan's size depends on them. Call plan_matmul outside "
             "jit, or pass capacity= to sparse_sparse_matmul."
         )
-    offsets, capacity, _ = _measure(a, b, flags)
-    require_countable(capacity)
+    offsets, count, _ = _measure(a, b, flags)
+    require_countable(capacity := int(count))
     plan = _plan(left, right, offsets, flags, capacity)
     return dataclasses.replace(plan, _operand_indices=(a.indices, b.indices))
 

@@ -17,7 +17,7 @@ from jsparse._core.failures import guard
 from jsparse._core.indexing import computed_at_once, is_concrete, is_narrow_integer
 from jsparse._core.known_patterns import keeps_constants
 from jsparse._core.slices import IndexedSlices
-from jsparse._core.strings import is_sparse, is_text
+from jsparse._core.strings import is_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.tensor.dense import from_dense, to_dense
 from jsparse.ops.tensor.elementwise import of_groups, paired
@@ -50,7 +50,7 @@ def comparison(relation: Relation) -> Callable[[SparseTensor, Any], SparseTensor
         require_sparse(tensor, "the compared tensor")
         with computed_at_once(other):
             other = as_operand(other, "the other operand")
-        if is_sparse(other):
+        if isinstance(other, SparseTensor):
             require_same_shape(tensor, other, "the compared tensor", "the other operand")
             holds_at_zeros = relation(0, 0)
         elif other.ndim:
@@ -60,7 +60,7 @@ def comparison(relation: Relation) -> Callable[[SparseTensor, Any], SparseTensor
         else:
             return _with_traced_scalar(relation, tensor, other)
         if not holds_at_zeros:
-            return fit(*_at_entries(relation, tensor, other), None, bound=math.prod(tensor.shape))
+            return _sparsely(relation, tensor, other)
         if math.prod(tensor.shape) > _MOST_POSITIONS:
             raise ValueError(
                 f"Zeros satisfy this comparison, so it is true at most of the positions of shape "
@@ -105,8 +105,15 @@ def _with_traced_scalar(relation: Relation, tensor: SparseTensor, scalar: Array)
             f"slots only for the tensor's entries. {_OPPOSITES}"
         )
 
-    result = fit(*_at_entries(relation, tensor, scalar), None, bound=math.prod(tensor.shape))
+    result = _sparsely(relation, tensor, scalar)
     return guard(result, relation(jnp.zeros_like(scalar), scalar), "raise", message, scalar)
+
+
+def _sparsely(
+    relation: Relation, tensor: SparseTensor, other: SparseTensor | Array
+) -> SparseTensor:
+    result, count = _at_entries(relation, tensor, other)
+    return fit(result, count, None, bound=math.prod(tensor.shape))
 
 
 @keeps_constants
@@ -114,7 +121,7 @@ def _with_traced_scalar(relation: Relation, tensor: SparseTensor, scalar: Array)
 def _at_entries(
     relation: Relation, tensor: SparseTensor, other: SparseTensor | Array
 ) -> tuple[SparseTensor, Array]:
-    if is_sparse(other):
+    if isinstance(other, SparseTensor):
         tensor, other = _comparable(tensor), _comparable(other)
         groups, left, right = paired(tensor, other)
         if _differ_in_sign(tensor.dtype, other.dtype):
@@ -128,7 +135,7 @@ def _at_entries(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _densely(relation: Relation, tensor: SparseTensor, other: SparseTensor | Array) -> Array:
-    other = to_dense(_comparable(other)) if is_sparse(other) else other
+    other = to_dense(_comparable(other)) if isinstance(other, SparseTensor) else other
     return _related(relation, to_dense(_comparable(tensor)), other)
 
 

@@ -14,7 +14,6 @@ from jsparse._core.aliases import DTypeLike, Shape
 from jsparse._core.capacity import require_countable, true_positions
 from jsparse._core.checks import as_size
 from jsparse._core.indexing import computed_at_once, take_rows
-from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.ops.tensor.ordering import reorder, sum_in_place
 from jsparse.ops.tensor.slots import all_coordinates, index_dtype
@@ -63,7 +62,6 @@ def random(
     return _random(key, shape, count, jax.dtypes.canonicalize_dtype(dtype))
 
 
-@keeps_patterns
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _random(key: Array, shape: Shape, count: int, dtype: np.dtype) -> SparseTensor:
     value_key, *keys = jax.random.split(key, 2 + len(shape))

@@ -129,7 +129,8 @@ def from_dense(
         return with_capacity(entries, capacity, on_error=on_error)
     if is_any_sparse(tensor):
         tensor = require_sums_fit(as_sparse(tensor, "tensor"), "tensor")
-        return fit(*_nonzero_entries(tensor), capacity, on_error)
+        entries, count = _nonzero_entries(tensor)
+        return fit(entries, count, capacity, on_error)
     with computed_at_once(tensor):
         dense = as_dense(tensor, "tensor")
     require_countable(dense.size)

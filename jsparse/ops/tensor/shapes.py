@@ -15,7 +15,7 @@ from jsparse._core.aliases import AxisOrAxes, Shape
 from jsparse._core.checks import as_axes, as_axis, as_sparse, require_same_shape, require_sparse
 from jsparse._core.indexing import all_in_range, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
-from jsparse._core.stacked import as_stacked
+from jsparse._core.stacked import StackedTensor, as_stacked
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor, as_lengths, as_shape
 from jsparse._core.wide_integers import multiply_add_divmod
@@ -91,14 +91,10 @@ def stack(
         >>> print(rows.shape, jax.vmap(jsparse.reduce_sum)(rows))
         (2, 2) [3 4]
     """
+    if isinstance(sp_inputs, StackedTensor):  # What `vmap` makes of stacked results.
+        return _with_examples_at(axis, sp_inputs, sp_inputs.ndim - 1, mappable)
     if isinstance(sp_inputs, SparseTensor) and sp_inputs._is_batch:
-        stacked = as_stacked(sp_inputs)
-        if not _new_axis(axis, sp_inputs.ndim, mappable):
-            return stacked
-        leading = stacked.ndim - sp_inputs.ndim
-        axes = list(range(leading, stacked.ndim))
-        axes[(at := axis % (sp_inputs.ndim + 1)) : at] = range(leading)
-        return transpose(stacked.joined(), axes)
+        return _with_examples_at(axis, as_stacked(sp_inputs), sp_inputs.ndim, mappable)
     tensors = _as_tensors(sp_inputs)
     for number, tensor in enumerate(tensors):
         require_same_shape(tensors[0], tensor, "sp_inputs[0]", f"sp_inputs[{number}]")
@@ -106,6 +102,16 @@ def stack(
     if mappable:
         return as_stacked(_batch_of(tensors))
     return concat(axis, [expand_dims(tensor, axis) for tensor in tensors])
+
+
+def _with_examples_at(axis: int, stacked: StackedTensor, rank: int, mappable: bool) -> SparseTensor:
+    """Moves the axes that precede the `rank` axes of each example."""
+    if not (position := _new_axis(axis, rank, mappable)):
+        return stacked
+    leading = stacked.ndim - rank
+    axes = list(range(leading, stacked.ndim))
+    axes[position:position] = range(leading)
+    return transpose(stacked.joined(), axes)
 
 
 def _new_axis(axis: int, rank: int, mappable: bool) -> int:
