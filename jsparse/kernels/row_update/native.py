@@ -46,7 +46,9 @@ def run_natively(platform: str, operands: Operands, rule: Traced) -> list[Array]
     if not (values.dtype in NATIVE_FLOATS and is_stored and _have_one_accumulator(arrays, rule)):
         return None  # As in every kernel, other dtypes get XLA's version whatever the choice.
     program = None if Role.INTEGER in rule.roles else translate(rule.jaxpr, constants)
-    if program is None and requested_implementation() == "native":
+    # A rule that gathers a row's columns from other devices always runs in XLA.
+    is_gathered = any(x.primitive.name == "all_gather" for x in rule.jaxpr.eqns)
+    if program is None and not is_gathered and requested_implementation() == "native":
         raise RuntimeError(
             "implementation='native' cannot run this optimiser's rule, which keeps integers or "
             "over 7 arrays, or has an operation that the kernel lacks; the manual's page on "
