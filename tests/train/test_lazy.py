@@ -83,7 +83,8 @@ def test_transformations_of_every_build(tx, implementation, rng):
 @pytest.mark.parametrize(
     ("shape", "ids"), [((5,), [4, 0, 4]), ((3, 2, 4), [0, 2, 1, 1]), ((1, 3), [0]), ((5, 5), [])]
 )
-def test_tables_of_every_shape(shape, ids, rng):
+@pytest.mark.parametrize("implementation", [None], indirect=True)
+def test_tables_of_every_shape(shape, ids, implementation, rng):
     grads = jsparse.IndexedSlices(random_values(rng, (len(ids), *shape[1:])), ids, shape)
     tx = optax.chain(optax.snapshot("x", lambda g: (g["table"] - 9).max()), GUARDED)
     assert_steps_equal_dense(tx, rng, shape, grads=grads)
