@@ -102,7 +102,8 @@ def _mark_as_updates(changes: PyTree, grads: PyTree) -> None:
     averaged = {path for path, x in by_path(grads).items() if is_slices(x) and x._is_averaged}
     for path, change in by_path(changes).items():
         if is_slices(change):
-            vars(change).update(_is_update=True, _is_averaged=path in averaged)
+            object.__setattr__(change, "_is_update", True)
+            object.__setattr__(change, "_is_averaged", path in averaged)
 
 
 def refuse_integer_tables(grads: PyTree, params: PyTree) -> None:

@@ -272,7 +272,7 @@ class Optimizer:
             if (found := _describe(array)) != (wanted := _describe(expected[name])):
                 raise ValueError(
                     f"`state.slots[{name!r}]{path}` is {found}, but `params{path}` needs "
-                    f"{wanted}. Make the state with `init`, from these parameters, stored as floats."
+                    f"{wanted}. Make the state with `init`, from these parameters as floats."
                 )
 
     def _row_function(
