@@ -19,6 +19,10 @@ add_library(jsparse_cpu MODULE
   csrc/fingerprint/strings.cc
   csrc/gate/gate.cc
   csrc/group/group.cc
+  csrc/keys/admit.cc
+  csrc/keys/find.cc
+  csrc/keys/insert.cc
+  csrc/keys/renew.cc
   csrc/merge/merge.cc
   csrc/pool/pool.cc
   csrc/products/gradients.cc

@@ -28,8 +28,9 @@ inline void Advise([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes,
 
 #ifdef __linux__
 constexpr int kUseHugePages = MADV_HUGEPAGE, kMayTakeBack = MADV_FREE;
+constexpr int kMoveToHugePages = 25;  // MADV_COLLAPSE, which older headers and kernels lack.
 #else
-constexpr int kUseHugePages = 0, kMayTakeBack = 0;
+constexpr int kUseHugePages = 0, kMayTakeBack = 0, kMoveToHugePages = 0;
 #endif
 
 // Large buffers come fresh from the system on every call, and faulting them in one small page at
