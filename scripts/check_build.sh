@@ -36,7 +36,7 @@ if [[ $kind == sanitized ]]; then
 fi
 
 run_tests() { "$python" -S -m pytest -q --capture=sys -k 'not xla and not cuda and not backends' "$@"; }
-run_tests tests/kernels tests/io/test_example.py tests/io/test_strings.py &
+run_tests tests/kernels tests/tables/test_key_index.py tests/io/test_example.py tests/io/test_strings.py &
 widest=$!
 for isa in avx2 baseline; do
   JSPARSE_CPU_ISA=$isa run_tests tests/kernels

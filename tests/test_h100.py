@@ -14,6 +14,7 @@ from h100 import Program
 from matrices import positive_definite, scrambled
 from ops import test_transforms as ops
 from ops.linalg import test_linalg_transforms as linalg
+from tables import key_cases
 from train import test_steps as steps
 from train.optimizers import ALL_OPTIONS, NAMES, make
 
@@ -87,6 +88,17 @@ def test_step(name, options, bags, dtype, kernels):
 def test_other_steps(route, optimizer):
     program = compile_step(route, optimizer, 4096, "float32")
     assert_works_in_place(program, 10 * 4096 * BAG_LENGTH * WIDTH * 4)
+
+
+def test_keyed_step(rng):
+    """Its loops follow the chains of the hash table."""
+    collection = key_cases.make_collection(HEIGHT, admit_after=2, evict="lfu")
+    training = jax.eval_shape(functools.partial(key_cases.start, collection))
+    batch = key_cases.make_batch(rng, 9)[0]
+    program = Program(key_cases.make_step(collection), training, batch, donate=(0,))
+    assert program.memory.output_size_in_bytes - program.memory.alias_size_in_bytes < 1000
+    assert program.memory.temp_size_in_bytes < 2**20
+    assert not program.callbacks() and max(program.sort_operands(), default=0) <= 2
 
 
 def test_the_checks_see_what_they_look_for():

@@ -35,7 +35,7 @@ def require_sparse(value: object, name: str) -> SparseTensor:
     if isinstance(value, StackedTensor):
         value._require_coordinates()
         return value
-    value._refuse_batch(name)
+    value._require_single_values(name)
     if getattr(value._index_leaf, "ndim", 2) < 2:
         raise ValueError(
             f"`{name}` is a single slot of a tensor of shape {value.shape}, since vmap and scan "

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, SameArray, Scalar, Shape
+from jsparse._core.keys import KEYS_NEED_ROWS, HostKeys
 
 PADDING = -1
 _NO_MESH = jax.sharding.AbstractMesh((), ())
@@ -90,7 +91,8 @@ def require_fit(integers: np.ndarray, dtype: DTypeLike, name: str) -> None:
         if not limits.min <= value <= limits.max:
             raise ValueError(
                 f"`{name}` holds {value}, which does not fit in {limits.dtype}. Hash or renumber "
-                "large ids, or turn on 64-bit mode with jax.config.update('jax_enable_x64', True)."
+                "large ids, give them to a keyed table through jsparse.io.as_keys, or turn on "
+                "64-bit mode with jax.config.update('jax_enable_x64', True)."
             )
 
 
@@ -103,6 +105,8 @@ def as_indices(data: ArrayLike, name: str, on_host: bool = False) -> Array:
             f"`{name}` must be a dense array of integers, but is a {type(data).__name__}. Pass "
             f"jsparse.to_dense({name}, default_value=-1), in which absent ids are padding, not 0."
         )
+    if isinstance(data, HostKeys):
+        raise TypeError(f"`{name}` holds keys. {KEYS_NEED_ROWS}")
     array = as_array(data, name, on_host)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(

@@ -24,6 +24,7 @@ from jsparse._core.indexing import (
     is_concrete,
 )
 from jsparse._core.jax_sparse import entries_of_jax_sparse
+from jsparse._core.keys import KEYS_NEED_ROWS, has_type_of_keys, integers_of_keys
 from jsparse._core.seals import is_sealed, seal, unseal
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ class SparseTensor:
     Args:
         indices: `[capacity, rank]` integers. In lists and NumPy arrays a too-large coordinate
             is an error; in a JAX array it is padding.
-        values: `[capacity]` values. A tensor of strings stays on the host, outside `jit`.
+        values: `[capacity]` values, or `[capacity, 2]` keys from `jsparse.io.as_keys`. A tensor of
+            strings stays on the host, outside `jit`.
         dense_shape: The shape, which is static.
         on_host: Gives a tensor of NumPy arrays and starts no device, as a forked worker must.
             `from_lists`, `from_padded`, `from_scipy` and `with_values` take it too.
@@ -300,7 +302,7 @@ class SparseTensor:
         """The entries as a `scipy.sparse.coo_array`. Not under `jit`."""
         import scipy.sparse
 
-        self._refuse_batch("to_scipy")
+        self._require_single_values("to_scipy")
         self._require_coordinates()
         indices, values = np.asarray(self.indices), np.asarray(self.values)
         if values.dtype in (jnp.bfloat16, np.float16):  # SciPy has neither.
@@ -312,7 +314,7 @@ class SparseTensor:
         """The same slots as a `jax.experimental.sparse.BCOO` array."""
         from jax.experimental.sparse import BCOO
 
-        self._refuse_batch("to_bcoo")
+        self._require_single_values("to_bcoo")
         kept = self.entry_mask()
         ends = as_indices(np.array([self.dense_shape]), "dense_shape").astype(self.indices.dtype)
         indices = jnp.where(kept[:, None], self.indices, ends)
@@ -322,9 +324,17 @@ class SparseTensor:
     @property
     def _is_batch(self) -> bool:
         """Whether this is a result of `vmap` or `scan`, whose `shape` is that of one example."""
-        return getattr(self._index_leaf, "ndim", 2) > 2 or getattr(self.values, "ndim", 1) > 1
+        has_more_values = getattr(self.values, "ndim", 1) > 1 and not self._holds_keys
+        return getattr(self._index_leaf, "ndim", 2) > 2 or has_more_values
 
-    def _refuse_batch(self, name: str) -> None:
+    @property
+    def _holds_keys(self) -> bool:
+        slots = getattr(self._index_leaf, "shape", ())[:-1]
+        return has_type_of_keys(self.values) and self.values.shape[:-1] == slots
+
+    def _require_single_values(self, name: str) -> None:
+        if self._holds_keys:
+            raise TypeError(f"`{name}` got a tensor of keys. {KEYS_NEED_ROWS}")
         if self._is_batch:
             raise ValueError(
                 f"`{name}` got a batch of tensors from vmap or scan: its values have shape "
@@ -358,7 +368,8 @@ class SparseTensor:
     def __repr__(self) -> str:
         if not (hasattr(self.values, "dtype") and getattr(self.indices, "ndim", None) == 2):
             return f"SparseTensor({self.indices!r}, {self.values!r}, {self.dense_shape})"
-        parts = [f"{self.dtype}{list(self.dense_shape)}", f"capacity={self.capacity}"]
+        kind = "keys" if self._holds_keys else self.dtype
+        parts = [f"{kind}{list(self.dense_shape)}", f"capacity={self.capacity}"]
         if self.is_prepared:
             parts.append("prepared")
         arrays = (self.indices, self.values)
@@ -366,6 +377,7 @@ class SparseTensor:
             parts.append(f"no coordinates, values={self.values}")
         elif all(isinstance(x, Array | np.ndarray) for x in arrays) and is_concrete(*arrays):
             indices, values = map(np.asarray, arrays)
+            values = integers_of_keys(values).view(np.int64) if self._holds_keys else values
             parts.append(_describe_entries(indices, values, self.dense_shape))
         return f"SparseTensor({', '.join(parts)})"
 
@@ -521,7 +533,7 @@ def require_strings(objects: np.ndarray, name: str) -> None:
 
 
 def _check_values(values: AnyArray, slots: Shape) -> None:
-    if values.shape != slots:
+    if values.shape != slots and not (has_type_of_keys(values) and values.shape[:-1] == slots):
         raise ValueError(
             f"`values` has shape {values.shape}, but there are {math.prod(slots)} slots, so it "
             f"must have shape {slots}: one value for each row of `indices`."

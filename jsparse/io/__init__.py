@@ -12,6 +12,7 @@ from jsparse.io.example import (
     parse_example,
     serialize_example,
 )
+from jsparse.io.keys import as_keys
 from jsparse.io.matrix_market import read_matrix_market, write_matrix_market
 from jsparse.io.padding import Batch, pad_batch
 from jsparse.io.slicing import batches, unbatch
@@ -28,6 +29,7 @@ __all__ = [
     "SparseFeature",
     "VarLenFeature",
     "Vocabulary",
+    "as_keys",
     "batch_examples",
     "batches",
     "collate",

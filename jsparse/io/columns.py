@@ -10,6 +10,7 @@ from jsparse._core.checks import require_sparse
 from jsparse._core.extras import require
 from jsparse._core.indexing import PADDING, all_in_range
 from jsparse._core.tensor import SparseTensor
+from jsparse.io import keys
 from jsparse.io.arrow import as_arrow, as_chunks, flat_and_shape, holds_lists, unnested
 from jsparse.io.host import host_tensor, positions_in_runs, require_concrete
 from jsparse.io.rounding import unrounded, with_gaps
@@ -51,6 +52,7 @@ def from_arrow(
     *,
     num_buckets: int | None = None,
     vocabulary: Vocabulary | None = None,
+    as_keys: bool = False,
     padding: Item | None = None,
     field: str | None = None,
     like: SparseTensor | None = None,
@@ -66,7 +68,8 @@ def from_arrow(
         column: An Arrow array, a pandas or Polars series, or what `pyarrow.array` takes.
         num_buckets: Turns the strings or integers into ids with `hash_bucket`.
         vocabulary: Turns them into ids with this vocabulary.
-        padding: For either of those, the item that marks padding, such as -1. Its id is -1.
+        as_keys: Turns them into keys, for a keyed table; see `as_keys`.
+        padding: For any of those three, the item that marks padding, such as -1. Its id is -1.
         field: The one field to read of structs, or "key" or "value" of maps.
         like: The ids of which this column holds the weights. The result gets their slots, and 0
             where a weight is null.
@@ -82,15 +85,19 @@ def from_arrow(
         >>> jsparse.io.from_arrow([[0.5, None], [9.0], [9.0, 2.0]], like=bags).values.tolist()
         [0.5, 0.0, 2.0]
     """
-    if num_buckets is not None and vocabulary is not None:
-        raise ValueError("Pass `num_buckets` or `vocabulary`, but not both.")
+    if (num_buckets is not None) + (vocabulary is not None) + as_keys > 1:
+        raise ValueError("Pass only one of `num_buckets`, `vocabulary` and `as_keys`.")
     to_ids = None if vocabulary is None else functools.partial(vocabulary.lookup, padding=padding)
     if num_buckets is not None:
         to_ids = functools.partial(hash_bucket, num_buckets=num_buckets, padding=padding)
+    if as_keys:
+        to_ids = functools.partial(keys.as_keys, padding=padding)
     if to_ids is None and padding is not None:
-        raise ValueError("`padding` needs `num_buckets` or `vocabulary`, which make the ids.")
+        raise ValueError(
+            "`padding` needs `num_buckets`, `vocabulary` or `as_keys`, which make ids."
+        )
     if to_ids is not None and like is not None:
-        raise ValueError("`like` is for weights, which take no `num_buckets` or `vocabulary`.")
+        raise ValueError("`like` is for weights, which are not turned into ids or keys.")
     bags = _bags_of(as_chunks(column, "column"))
     fields = bags.fields()
     if field is not None:
@@ -102,7 +109,10 @@ def from_arrow(
     elif fields:
         return _tensors_of(fields, "column")
     tensor = _tensor_of(bags, "column", to_ids)
-    return tensor if like is None else _in_slots_of(require_sparse(like, "like"), tensor)
+    if like is None:
+        return tensor
+    holds_keys = isinstance(like, SparseTensor) and like._holds_keys
+    return _in_slots_of(like if holds_keys else require_sparse(like, "like"), tensor)
 
 
 def is_column(x: PyTree) -> bool:
@@ -188,11 +198,11 @@ def _in_slots_of(ids: SparseTensor, weights: SparseTensor) -> SparseTensor:
     wanted, values = np.asarray(ids.indices), np.zeros(ids.capacity, weights.dtype)
     slots = np.flatnonzero(all_in_range(wanted, ids.shape) & all_in_range(wanted, weights.shape))
     if len(slots):
-        keys, queries = (
+        places, queries = (
             np.ravel_multi_index(tuple(x.T), weights.shape)
             for x in (np.asarray(weights.indices), wanted[slots])
         )
-        found = keys.searchsorted(queries)
-        is_found = np.append(keys, PADDING)[found] == queries
+        found = places.searchsorted(queries)
+        is_found = np.append(places, PADDING)[found] == queries
         values[slots[is_found]] = weights.values[found[is_found]]
     return SparseTensor._unchecked(ids.indices, values, ids.shape)

@@ -19,6 +19,7 @@ from jsparse.io.host import (
     ragged_tensor,
     sorted_entries,
 )
+from jsparse.io.keys import as_keys
 from jsparse.io.messages import messages
 from jsparse.io.rounding import narrowed, rounded, warn_of_rounded_ids
 from jsparse.io.strings import Item, hash_bucket
@@ -34,14 +35,16 @@ class FixedLenFeature:
         default_value: For a record with no values, broadcast to `shape`. Without it, such a
             record is an error.
         num_buckets: Turns strings or integers, the default too, into ids with `hash_bucket`.
-        padding: With `num_buckets`, the value that marks padding, such as a default of -1. Its id
-            is -1.
+        as_keys: Turns them into keys instead, with `as_keys`. That adds an axis of length 2.
+        padding: With either of those, the value that marks padding, such as a default of -1. Its
+            id is -1.
     """
 
     shape: Sequence[int]
     dtype: DTypeLike
     default_value: ArrayLike | None = None
     num_buckets: int | None = dataclasses.field(default=None, kw_only=True)
+    as_keys: bool = dataclasses.field(default=False, kw_only=True)
     padding: Item | None = dataclasses.field(default=None, kw_only=True)
 
 
@@ -52,11 +55,13 @@ class VarLenFeature:
     Args:
         dtype: `np.float32`, `np.int64` or `bytes`.
         num_buckets: Turns strings or integers into ids with `hash_bucket`.
-        padding: With `num_buckets`, the value that marks padding, such as -1. Its id is -1.
+        as_keys: Turns them into keys instead, with `as_keys`.
+        padding: With either of those, the value that marks padding, such as -1. Its id is -1.
     """
 
     dtype: DTypeLike
     num_buckets: int | None = dataclasses.field(default=None, kw_only=True)
+    as_keys: bool = dataclasses.field(default=False, kw_only=True)
     padding: Item | None = dataclasses.field(default=None, kw_only=True)
 
 
@@ -122,10 +127,10 @@ def parse_records(
             parsed[name] = _sparse(name, feature, columns, place)
         elif isinstance(feature, VarLenFeature):
             lengths, values, positions = columns[name]
-            parsed[name] = ragged_tensor(lengths, _hashed(name, values, feature), name, positions)
+            parsed[name] = ragged_tensor(lengths, _as_ids(name, values, feature), name, positions)
         else:
             parsed[name] = narrowed(
-                _hashed(name, _dense(name, feature, columns[name], place), feature), name
+                _as_ids(name, _dense(name, feature, columns[name], place), feature), name
             )
     return parsed
 
@@ -162,15 +167,22 @@ def _index_keys(feature: SparseFeature) -> list[str]:
     return [feature.index_key] if isinstance(feature.index_key, str) else list(feature.index_key)
 
 
-def _hashed(name: str, values: np.ndarray, feature: FixedLenFeature | VarLenFeature) -> np.ndarray:
-    if feature.num_buckets is None:
+def _as_ids(name: str, values: np.ndarray, feature: FixedLenFeature | VarLenFeature) -> np.ndarray:
+    if feature.num_buckets is None and not feature.as_keys:
         if feature.padding is not None:
-            raise ValueError(f"`features[{name!r}]` has `padding`, which needs `num_buckets`.")
+            raise ValueError(
+                f"`features[{name!r}]` has `padding`, which needs `num_buckets` or `as_keys`."
+            )
         return values
     if values.dtype.kind == "f":
+        option = "as_keys" if feature.as_keys else "num_buckets"
         raise TypeError(
-            f"`features[{name!r}]` holds floats, but `num_buckets` needs integers or strings."
+            f"`features[{name!r}]` holds floats, but `{option}` needs integers or strings."
         )
+    if feature.num_buckets is None:
+        return as_keys(values, padding=feature.padding)
+    if feature.as_keys:
+        raise ValueError(f"`features[{name!r}]` has `num_buckets` and `as_keys`. Pass only one.")
     return hash_bucket(values, feature.num_buckets, padding=feature.padding)
 
 

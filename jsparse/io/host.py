@@ -9,6 +9,7 @@ import numpy as np
 from jsparse._core.aliases import ArrayLike, ScipyMatrix
 from jsparse._core.checks import require_sparse
 from jsparse._core.indexing import all_in_range, is_concrete
+from jsparse._core.keys import HostKeys
 from jsparse._core.strings import as_bytes
 from jsparse._core.tensor import SparseTensor, holds_strings, require_strings
 from jsparse.io.rounding import narrowed, unrounded_with_gaps
@@ -16,6 +17,10 @@ from jsparse.io.rounding import narrowed, unrounded_with_gaps
 
 def host_array(data: ArrayLike, name: str) -> np.ndarray:
     """Numbers in the dtype that JAX would give them, but never truncated; strings as objects."""
+    if isinstance(data, HostKeys):
+        return data
+    if isinstance(data, list | tuple) and data and all(isinstance(x, HostKeys) for x in data):
+        return np.stack(data)
     return narrowed(unrounded_with_gaps(exact_array(data, name), name), name)
 
 

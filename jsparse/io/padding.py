@@ -11,6 +11,7 @@ from jax.tree_util import KeyPath
 from jsparse._core.aliases import PyTree, ScipyMatrix, Shape, TreeDef
 from jsparse._core.checks import as_size, require_choice
 from jsparse._core.indexing import PADDING
+from jsparse._core.keys import PADDING_WORD, HostKeys
 from jsparse._core.strings import blank_like
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.io.columns import batchable, is_column
@@ -25,7 +26,8 @@ class Batch(NamedTuple):
     """A padded batch, as a pytree of NumPy arrays that can go straight into a jitted step."""
 
     data: PyTree
-    """The tensors and arrays. A padding row holds no entries, -1 if signed integers, else zeros."""
+    """The tensors and arrays. A padding row holds no entries, -1 if keys or signed integers, and
+    otherwise zeros."""
     mask: np.ndarray
     """`[batch_size]` booleans: true for an example, false for a padding row."""
     num_dropped: np.ndarray
@@ -195,8 +197,7 @@ def pad_fields(
             num_dropped += max(0, len(field.data.values) - slots)
             padded.append(_padded_tensor(field.data, size, slots, field.name))
         else:
-            fill = PADDING if field.data.dtype.kind == "i" else _blank(field.data)
-            padded.append(_extended(field.data, size, fill))
+            padded.append(_extended(field.data, size, _padding_row(field.data)))
     mask = np.arange(size) < count
     return Batch(structure.unflatten(padded), mask, np.array(num_dropped, np.int32))
 
@@ -222,6 +223,12 @@ def _first_of_each_row(rows: np.ndarray, count: int) -> np.ndarray:
     return np.sort(by_row[np.argsort(positions, kind="stable")[:count]])
 
 
+def _padding_row(array: np.ndarray) -> int | str | bytes:
+    if isinstance(array, HostKeys):
+        return int(PADDING_WORD)
+    return PADDING if array.dtype.kind == "i" else _blank(array)
+
+
 def _blank(array: np.ndarray) -> int | str | bytes:
     return blank_like(array) if array.dtype == object else 0
 
@@ -229,6 +236,6 @@ def _blank(array: np.ndarray) -> int | str | bytes:
 def _extended(array: np.ndarray, length: int, fill: int | str | bytes) -> np.ndarray:
     if len(array) == length:
         return array
-    extended = np.empty((length, *array.shape[1:]), array.dtype)
+    extended = np.empty_like(array, order="C", shape=(length, *array.shape[1:]))
     extended[: len(array)], extended[len(array) :] = array, fill
     return extended

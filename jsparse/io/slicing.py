@@ -104,7 +104,7 @@ class SlicedRows:
         slots += np.arange(len(slots))
         indices = self._indices.take(slots, axis=0)
         indices[:, 0] = np.repeat(np.arange(len(rows), dtype=indices.dtype), lengths)
-        return Entries(indices, self._values.take(slots), (len(rows), *self._shape[1:]))
+        return Entries(indices, self._values.take(slots, axis=0), (len(rows), *self._shape[1:]))
 
 
 class _Batches(Sequence[Batch]):

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jsparse._core.aliases import PyTree, TreeDef
+from jsparse._core.keys import HostKeys
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.example import Feature, VarLenFeature, parse_records
 from jsparse.io.files import FilePath
@@ -85,7 +86,7 @@ def _stacked(column: tuple[PyTree, ...], is_ragged: bool, name: str) -> Entries 
     sample: PyTree = next((x for x in column if x is not None), [])
     if is_tensor(sample):
         return _stacked_tensors(column, is_ragged, name)
-    if isinstance(sample, list) or (is_ragged and np.ndim(sample) == 1):
+    if isinstance(sample, list) or (is_ragged and _is_vector(sample)):
         return _stacked_bags(column, name)
     if any(x is None for x in column):
         raise ValueError(f"`{name}` is None in an example, but only a list may be missing.")
@@ -98,7 +99,7 @@ def _stacked(column: tuple[PyTree, ...], is_ragged: bool, name: str) -> Entries 
 
 def _stacked_bags(column: tuple[PyTree, ...], name: str) -> Entries:
     bags: list[PyTree] = [[] if bag is None else bag for bag in column]
-    if not all(isinstance(bag, list | tuple) or np.ndim(bag) == 1 for bag in bags):
+    if not all(isinstance(bag, list | tuple) or _is_vector(bag) for bag in bags):
         raise TypeError(f"`{name}` must be a list or a vector in every example.")
     lengths, positions = np.fromiter(map(len, bags), np.int64), None
     if any(map(_has_gap, bags)):
@@ -110,12 +111,16 @@ def _stacked_bags(column: tuple[PyTree, ...], name: str) -> Entries:
     else:
         items = list(itertools.chain.from_iterable(bags))
         values = host_array(items or np.zeros(0, np.int32), name)
-    if values.ndim != 1:
+    if not _is_vector(values):
         raise TypeError(f"`{name}` holds lists of lists. Pass an array, or a SparseTensor.")
     tensor = ragged_tensor(lengths, values, name, positions)
     return Entries(
         np.asarray(tensor.indices), np.asarray(tensor.values), tensor.shape, is_ragged=True
     )
+
+
+def _is_vector(x: PyTree) -> bool:
+    return np.ndim(x) == 1 + isinstance(x, HostKeys)
 
 
 def _has_gap(bag: PyTree) -> bool:

@@ -12,6 +12,7 @@ from jsparse._core.aliases import ArrayLike, ArrowArray, Shape
 from jsparse._core.checks import as_size
 from jsparse._core.extras import require
 from jsparse._core.indexing import PADDING
+from jsparse._core.keys import HostKeys
 from jsparse._core.strings import as_bytes
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.arrow import as_arrow, as_chunks, flat_and_shape, nan_as_null
@@ -158,6 +159,8 @@ def map_items(
 def flatten_items(input: Items) -> tuple[np.ndarray | ArrowArray, Shape]:
     """The items as a NumPy or Arrow vector, and their shape."""
     require_concrete("input", input)
+    if isinstance(input, HostKeys):
+        raise TypeError("`input` holds keys, but must hold the strings or integers themselves.")
     if isinstance(input, np.ma.MaskedArray):
         return as_chunks(input.ravel(), "input"), input.shape
     if hasattr(input, "null_count") or hasattr(input, "isna"):  # Arrow, Polars or pandas.
@@ -169,14 +172,20 @@ def flatten_items(input: Items) -> tuple[np.ndarray | ArrowArray, Shape]:
     return (array.astype(object) if array.dtype.kind in "SUT" else array).ravel(), array.shape
 
 
+def as_ids_or_strings(items: Items, name: str) -> ArrowArray:
+    """One Arrow array, in which pandas's floats for integers with gaps are integers again."""
+    pa, column = require("pyarrow"), nan_as_null(as_arrow(items, name))
+    if pa.types.is_floating(column.type) and are_whole(column.drop_null().to_numpy()):
+        return column.cast(pa.int64())
+    return column
+
+
 def as_tokens(items: Items, name: str, padding: Item | None = None) -> ArrowArray:
     """Strings, or the decimal strings of integers, as `large_binary` with nulls for padding."""
     pa = require("pyarrow")
-    column = nan_as_null(as_arrow(items, name))
+    column = as_ids_or_strings(items, name)
     if column.null_count == len(column):
         return pa.nulls(len(column), pa.large_binary())
-    if pa.types.is_floating(column.type) and are_whole(column.drop_null().to_numpy()):
-        column = column.cast(pa.int64())  # pandas makes floats of integers with gaps.
     if pa.types.is_integer(column.type):
         column = column.cast(pa.large_string())
     if not any(word in str(column.type).partition("<")[0] for word in ("string", "binary")):

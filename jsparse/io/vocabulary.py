@@ -3,8 +3,9 @@
 import functools
 import itertools
 import json
+import re
 from pathlib import Path
-from typing import Self, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -19,14 +20,20 @@ from jsparse.io.host import host_entries
 from jsparse.io.strings import (
     Item,
     Items,
+    as_ids_or_strings,
+    as_token,
     as_tokens,
     flatten_items,
     hash_bucket,
     id_dtype,
     map_items,
 )
+from jsparse.kernels.keys.host import IntegerIndex
 
-_FORMAT, _VERSION = "jsparse.io.Vocabulary", 1
+_FORMAT = "jsparse.io.Vocabulary"
+# Only a vocabulary with tokens after its buckets needs the second, which release 0.1 cannot read.
+_VERSIONS = (1, 2)
+_is_integer = re.compile(rb"0|-?[1-9][0-9]{0,19}").fullmatch
 
 
 class Vocabulary:
@@ -34,7 +41,8 @@ class Vocabulary:
 
     A known token's id is its position. Any other gets `len(tokens) + hash_bucket(token,
     num_oov_buckets)`, or -1, which is padding, if there are no such buckets. `len(vocabulary)` is
-    the number of ids, and so the height of its embedding table.
+    the number of ids, and so the height of its embedding table. Tokens that `extended` adds come
+    after the buckets.
 
     Args:
         tokens: Distinct text, bytes or integers. Text counts as UTF-8, and an integer as its
@@ -47,11 +55,10 @@ class Vocabulary:
         (3, [1, 2, -1])
     """
 
+    _num_added = 0  # The last tokens, whose ids follow the buckets.
+
     def __init__(self, tokens: Items, num_oov_buckets: int = 1) -> None:
-        items, shape = flatten_items(tokens)
-        if len(shape) != 1:
-            raise TypeError(f"`tokens` must be a list or a vector, but has shape {shape}.")
-        self._tokens = tuple(as_tokens(items, "tokens").to_pylist())
+        self._tokens = _token_list(tokens)
         self._num_oov_buckets = as_size(num_oov_buckets, "num_oov_buckets")
         self._ids = dict(zip(self._tokens, itertools.count()))
         if None in self._ids:
@@ -93,6 +100,24 @@ class Vocabulary:
         limit = None if max_tokens is None else as_size(max_tokens, "max_tokens")
         return cls(tokens[:limit], num_oov_buckets)
 
+    def extended(self, tokens: Items) -> Self:
+        """A vocabulary that also knows these tokens. Known tokens and buckets keep their ids.
+
+        Each new token gets the next id from `len(self)` on. Known, repeated and missing ones are
+        skipped. `jsparse.tables.grow` adds the rows to a table.
+
+        Examples:
+            >>> colours = jsparse.io.Vocabulary(["red"]).extended(["blue", "red"])
+            >>> len(colours), colours.lookup(["red", "mauve", "blue"]).tolist()
+            (3, [0, 1, 2])
+        """
+        new = [
+            x for x in dict.fromkeys(_token_list(tokens)) if x is not None and x not in self._ids
+        ]
+        larger = type(self)([*self._tokens, *new], self._num_oov_buckets)
+        larger._num_added = self._num_added + len(new) if self._num_oov_buckets else 0
+        return larger
+
     @property
     def tokens(self) -> tuple[bytes, ...]:
         """The known tokens, in the order of their ids."""
@@ -100,7 +125,7 @@ class Vocabulary:
 
     @property
     def num_oov_buckets(self) -> int:
-        """The number of ids after those of the known tokens."""
+        """The number of ids for tokens that are not known."""
         return self._num_oov_buckets
 
     def __len__(self) -> int:
@@ -125,23 +150,65 @@ class Vocabulary:
         return map_items(functools.partial(self._lookup_items, padding=padding), input)
 
     def _lookup_items(self, items: np.ndarray | ArrowArray, padding: Item | None) -> np.ndarray:
-        encoded = as_tokens(items, "input", padding).dictionary_encode()
+        if not (isinstance(items, np.ndarray) and items.dtype.kind in "iu"):
+            items = as_ids_or_strings(items, "input")
+            if not require("pyarrow").types.is_integer(items.type):
+                return self._lookup_strings(as_tokens(items, "input", padding))
+            ids = self._lookup_items(items.fill_null(0).to_numpy(), padding)
+            ids[np.asarray(items.is_null())] = PADDING
+            return ids
+        index, positions = self._integer_tokens(items.dtype.kind)
+        found = index.find(items)
+        ids = self._ids_at(found if positions is None else positions[found], items)
+        if padding is not None and _is_integer(token := as_token(padding, "padding")):
+            ids[items == int(token)] = PADDING
+        return ids
+
+    def _lookup_strings(self, strings: ArrowArray) -> np.ndarray:
+        encoded = strings.dictionary_encode()
         distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
         found = map(self._ids.get, distinct, itertools.repeat(PADDING))
-        ids = np.full(len(distinct) + 1, PADDING, id_dtype(len(self) or 1, "len(vocabulary)"))
-        ids[:-1] = np.fromiter(found, ids.dtype, len(distinct))
+        ids = self._ids_at(np.fromiter(found, np.int64, len(distinct)), distinct)
+        return np.pad(ids, (0, 1), constant_values=PADDING)[
+            encoded.indices.fill_null(len(distinct)).to_numpy()
+        ]
+
+    def _ids_at(self, positions: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """The ids of items that stand at these positions among the tokens, or at -1."""
+        ids = positions.astype(id_dtype(len(self) or 1, "len(vocabulary)"), copy=False)
+        first_bucket = len(self._tokens) - self._num_added
+        if self._num_added:
+            ids[ids >= first_bucket] += self._num_oov_buckets
         if self._num_oov_buckets:
-            unknown = np.flatnonzero(ids[:-1] == PADDING)
-            ids[unknown] = hash_bucket(distinct[unknown], self._num_oov_buckets)
-            ids[unknown] += len(self._tokens)
-        return ids[encoded.indices.fill_null(len(distinct)).to_numpy()]
+            unknown = np.flatnonzero(ids == PADDING)
+            ids[unknown] = first_bucket
+            if self._num_oov_buckets > 1:
+                ids[unknown] += hash_bucket(items[unknown], self._num_oov_buckets)
+        return ids
+
+    def _integer_tokens(self, kind: str) -> tuple[IntegerIndex, np.ndarray | None]:
+        """The tokens that signed or unsigned integers spell; and unless that is all of them, their
+        positions, then -1.
+        """
+        known = vars(self).setdefault("_integer_indexes", {})
+        if kind not in known:
+            limits = np.iinfo(f"{kind}8")
+            spelled = {i: int(x) for i, x in enumerate(self._tokens) if _is_integer(x)}
+            fitting = {i: x for i, x in spelled.items() if limits.min <= x <= limits.max}
+            positions = None if len(fitting) == len(self._tokens) else np.array([*fitting, PADDING])
+            known[kind] = IntegerIndex(np.array([*fitting.values()], limits.dtype)), positions
+        return known[kind]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: x for name, x in vars(self).items() if name != "_integer_indexes"}
 
     def save(self, path: FilePath) -> None:
         """Writes a JSON file, all or nothing, which every later release of jsparse can load."""
         contents = {
             "format": _FORMAT,
-            "version": _VERSION,
+            "version": _VERSIONS[self._num_added > 0],
             "num_oov_buckets": self._num_oov_buckets,
+            **({"num_added": self._num_added} if self._num_added else {}),
             "tokens": [token.decode("utf-8", "surrogateescape") for token in self._tokens],
         }
         with replacing(path) as file:
@@ -153,10 +220,23 @@ class Vocabulary:
         text = Path(path).read_bytes()
         with naming(lambda: f"Cannot load the vocabulary {path}", TypeError, RecursionError):
             contents = json.loads(text)
-            require_format(contents, _FORMAT, _VERSION)
+            require_format(contents, _FORMAT, _VERSIONS[-1])
             tokens, buckets = contents.get("tokens"), contents.get("num_oov_buckets")
             if not isinstance(tokens, list) or not all(isinstance(x, str) for x in tokens):
                 raise ValueError("`tokens` must be a list of strings.")
             if not isinstance(buckets, int):
                 raise ValueError(f"`num_oov_buckets` is {buckets!r}, but must be an integer.")
-            return cls([token.encode("utf-8", "surrogateescape") for token in tokens], buckets)
+            added = contents.get("num_added", 0)
+            if not isinstance(added, int) or not 0 <= added <= len(tokens):
+                raise ValueError(f"`num_added` is {added!r}, but must be a number of the tokens.")
+            loaded = cls([token.encode("utf-8", "surrogateescape") for token in tokens], buckets)
+            loaded._num_added = added
+            return loaded
+
+
+def _token_list(tokens: Items) -> tuple[Any, ...]:
+    """Bytes, and None for a missing token."""
+    items, shape = flatten_items(tokens)
+    if len(shape) != 1:
+        raise TypeError(f"`tokens` must be a list or a vector, but has shape {shape}.")
+    return tuple(as_tokens(items, "tokens").to_pylist())

@@ -16,8 +16,11 @@ from jsparse._core.checks import as_dense, as_sparse, is_any_sparse, require_cho
 from jsparse._core.indexing import PADDING, as_indices
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.pool.combiners import Combiner
+from jsparse.nnx.keyed import Index, restart
 from jsparse.ops import embedding_lookup, embedding_lookup_sparse, sparse_dense_matmul
-from jsparse.tables.collection import TableCollection, default_initializer
+from jsparse.tables import FeatureConfig, KeyIndex, KeyRows, TableCollection, TableConfig
+from jsparse.tables.configs import default_initializer
+from jsparse.tables.key_index import Keys
 
 
 class EmbeddingBag(nnx.Module):
@@ -29,6 +32,7 @@ class EmbeddingBag(nnx.Module):
         combiner: "sum", "mean" or "sqrtn".
         param_dtype: The dtype of the table, and so of the result.
         embedding_init: By default, normal with a standard deviation of `features ** -0.5`.
+        keyed: As in `TableConfig`. The layer then takes keys, and `assign` gives them their rows.
         rngs: The source of the initial values.
 
     Examples:
@@ -38,6 +42,8 @@ class EmbeddingBag(nnx.Module):
         (2, 4)
     """
 
+    _config: TableConfig | None = None  # Only a keyed layer has one.
+
     def __init__(
         self,
         num_embeddings: int,
@@ -46,6 +52,7 @@ class EmbeddingBag(nnx.Module):
         combiner: Combiner = "mean",
         param_dtype: DTypeLike = np.float32,
         embedding_init: Callable[..., Array] | None = None,
+        keyed: bool | KeyIndex = False,
         rngs: nnx.Rngs,
     ) -> None:
         require_choice(combiner, get_args(Combiner), "combiner")
@@ -53,11 +60,39 @@ class EmbeddingBag(nnx.Module):
         shape = (num_embeddings, features)
         self.embedding = nnx.Param(initializer(rngs.params(), shape, param_dtype))
         self.combiner = combiner
+        if keyed is not False:
+            self._config = TableConfig(
+                *shape, initializer, name="embedding", dtype=param_dtype, keyed=keyed
+            )
+            self.index = Index(self._collection.init_index(rngs.params()))
+
+    @property
+    def _collection(self) -> TableCollection:
+        if self._config is None:
+            raise ValueError("This layer has no keys to assign. Make it with keyed=True.")
+        return TableCollection({"ids": FeatureConfig(self._config)})
+
+    def assign(self, keys: Keys, model: nnx.Module, optimizer: nnx.Optimizer) -> KeyRows:
+        """Gives a training batch's keys their rows; see `EmbeddingCollection.assign`."""
+        ids, index, news = self._collection._keyed.assign(self.index.get_value(), {"ids": keys})
+        (new,) = news.values()
+        restart(self.embedding, self.embedding.get_value(), new, model, optimizer)
+        self.index.set_value(index)
+        return ids["ids"]
 
     def __call__(
-        self, ids: SparseTensor | ArrayLike, weights: SparseTensor | ArrayLike | None = None
+        self,
+        ids: SparseTensor | ArrayLike | KeyRows,
+        weights: SparseTensor | ArrayLike | None = None,
     ) -> Array:
-        """`ids` is a `SparseTensor`, or `[batch, length]` padded with -1. `weights` is alike."""
+        """`ids` is a `SparseTensor`, or `[batch, length]` padded with -1. `weights` is alike.
+
+        A keyed layer takes keys in that arrangement, or what `assign` returned for them.
+        """
+        if self._config is not None and not isinstance(ids, KeyRows):
+            ids = self._collection.find(self.index.get_value(), {"ids": ids})["ids"]
+        if isinstance(ids, KeyRows):
+            ids = ids.rows
         if not is_any_sparse(ids):
             ids = SparseTensor.from_padded(as_indices(ids, "ids"))
             if weights is not None:
@@ -73,6 +108,8 @@ class EmbeddingBag(nnx.Module):
 class EmbeddingCollection(nnx.Module):
     """A `TableCollection`, whose `Tables` are the parameter `tables`.
 
+    If it has keyed tables, their `TableKeys` are the variable `index`.
+
     Examples:
         >>> from flax import nnx
         >>> from jsparse.train import FeatureConfig, TableCollection, TableConfig
@@ -85,13 +122,52 @@ class EmbeddingCollection(nnx.Module):
     def __init__(self, collection: TableCollection, *, rngs: nnx.Rngs) -> None:
         self.collection = collection
         self.tables = nnx.Param(collection.init(rngs.params()))
+        if any(x.keyed for x in collection._tables.values()):
+            self.index = Index(collection.init_index(rngs.params()))
+
+    def assign(
+        self, keys: Mapping[str, Any], model: nnx.Module, optimizer: nnx.Optimizer
+    ) -> dict[str, Any]:
+        """Gives a training batch's keys their rows, with fresh weights and state if they are new.
+
+        Call it first in the step, outside `grad`. The layer can then be called on the keys, or on
+        the result, which spares it finding them again. Calling the layer admits no key.
+
+        Args:
+            keys: The features, as in `TableCollection.assign`.
+            model: The model that holds this layer.
+            optimizer: Its optimiser.
+
+        Examples:
+            >>> import optax
+            >>> from flax import nnx
+            >>> from jsparse.tables import FeatureConfig, TableCollection, TableConfig
+            >>> users = FeatureConfig(TableConfig(10, 4, name="users", keyed=True))
+            >>> layer = jsparse.nnx.EmbeddingCollection(
+            ...     TableCollection({"user": users}), rngs=nnx.Rngs(0)
+            ... )
+            >>> optimizer = nnx.Optimizer(layer, jsparse.train.lazy(optax.adam(0.1)), wrt=nnx.Param)
+            >>> ids = layer.assign({"user": jsparse.io.as_keys([2**40, 5])}, layer, optimizer)
+            >>> layer(ids)["user"].shape, int(layer.index.get_value()["users"].size)
+            ((2, 4), 2)
+        """
+        if not hasattr(self, "index"):
+            return dict(keys)
+        ids, index, news = self.collection._keyed.assign(self.index.get_value(), keys)
+        for stack, new in news.items():
+            restart(self.tables, self.tables.get_value().stacks[stack.key], new, model, optimizer)
+        self.index.set_value(index)
+        return ids
 
     def __call__(
         self,
-        ids: Mapping[str, SparseTensor | ArrayLike],
+        ids: Mapping[str, SparseTensor | ArrayLike | KeyRows],
         weights: Mapping[str, SparseTensor | ArrayLike] | None = None,
     ) -> dict[str, Array]:
-        """See `TableCollection.lookup`."""
+        """See `TableCollection.lookup`. A keyed feature may also be its keys."""
+        if hasattr(self, "index"):
+            keys = {name: x for name, x in ids.items() if not isinstance(x, KeyRows)}
+            ids = {**ids, **self.collection.find(self.index.get_value(), keys)}
         return self.collection.lookup(self.tables.get_value(), ids, weights)
 
 

@@ -1,103 +1,39 @@
 """Many tables and features, with one call to look them up and one to update them."""
 
 import collections
-import dataclasses
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import get_args
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.sharding import Mesh
 
-from jsparse._core.aliases import ArrayLike, AxisName, DTypeLike, Shape
-from jsparse._core.checks import as_ids, as_size, require_choice
+from jsparse._core.aliases import AnyArray, ArrayLike, AxisName, PyTree, SameTree
+from jsparse._core.checks import as_ids
 from jsparse._core.mesh import MeshAxes, count_shards
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.pool.combiners import Combiner
 from jsparse.ops.embedding.lookups import checked_bags, weights_like
 from jsparse.ops.embedding.table import as_table
+from jsparse.tables.configs import (
+    FeatureConfig,
+    TableConfig,
+    default_initializer,
+    key_of_table,
+    require_optimizer,
+)
 from jsparse.tables.features import Feature, look_up
+from jsparse.tables.keyed_tables import KeyedTables, News, tables_among
 from jsparse.tables.sharding import init_table
 from jsparse.tables.stacks import Stack, Tables, filled
+from jsparse.tables.table_keys import KeyRows, TableKeys, rows_of_keys, with_fresh_rows
 from jsparse.train.interop import Transformation
 from jsparse.train.optimizer import Optimizer
 from jsparse.train.touched_rows.refusals import sees_part_of_the_tables
 
 _LARGEST_WHOLE_BYTES = 2**20
 _MOST_STACKED_ROWS = np.iinfo(np.int32).max
-
-
-@dataclasses.dataclass(frozen=True)
-class TableConfig:
-    """An embedding table of a `TableCollection`.
-
-    Args:
-        vocabulary_size: The number of rows.
-        dim: The width of a row.
-        initializer: `initializer(key, shape, dtype)`, as in `jax.nn.initializers`. By default,
-            normal with a standard deviation of `dim ** -0.5`.
-        optimizer: The table's rule, or a result of `lazy`. By default, that of the collection.
-        combiner: How a bag becomes one row; see `jsparse.embedding_lookup_sparse`.
-        name: What checkpoints call the table. It also seeds its initial values.
-        dtype: A floating-point dtype.
-        sharded: Whether its rows are split over the collection's mesh, rather than whole on every
-            device. By default they are if it takes more than 1 MiB.
-
-    Examples:
-        >>> jsparse.train.TableConfig(1000, 16, combiner="sum", name="items").dim
-        16
-    """
-
-    vocabulary_size: int
-    dim: int
-    initializer: Callable[..., Array] | None = None
-    optimizer: Optimizer | Transformation | None = None
-    combiner: Combiner = "mean"
-    _: dataclasses.KW_ONLY
-    name: str
-    dtype: DTypeLike = np.float32
-    sharded: bool | None = None
-
-    def __post_init__(self) -> None:
-        for field in ("vocabulary_size", "dim"):
-            vars(self)[field] = as_size(getattr(self, field), field)
-            if getattr(self, field) == 0:
-                raise ValueError(f"`{field}` of table {self.name!r} is 0, but must be positive.")
-        if not isinstance(self.name, str) or not self.name:
-            raise TypeError(f"`name` is {self.name!r}, but must be a string that is not empty.")
-        if not jnp.issubdtype(self.dtype, jnp.floating):
-            raise TypeError(f"`dtype` is {self.dtype}, but must be a floating-point dtype.")
-        require_choice(self.combiner, get_args(Combiner), "combiner")
-        _require_optimizer(self.optimizer)
-        vars(self)["dtype"] = np.dtype(self.dtype)
-
-
-@dataclasses.dataclass(frozen=True)
-class FeatureConfig:
-    """An input of a `TableCollection`. Several features may share a table.
-
-    Args:
-        table: The table that its ids refer to.
-        max_sequence_length: 0 combines an example's ids into one row. Otherwise the result has
-            this many rows an example, one for each position: later ones are cut off, and missing
-            ones are zero.
-
-    Examples:
-        >>> items = jsparse.train.TableConfig(1000, 16, name="items")
-        >>> jsparse.train.FeatureConfig(items, max_sequence_length=20).table.name
-        'items'
-    """
-
-    table: TableConfig
-    max_sequence_length: int = 0
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.table, TableConfig):
-            raise TypeError(f"`table` must be a TableConfig, but is a {type(self.table).__name__}.")
-        vars(self)["max_sequence_length"] = as_size(self.max_sequence_length, "max_sequence_length")
 
 
 class TableCollection:
@@ -132,7 +68,7 @@ class TableCollection:
         mesh: Mesh | None = None,
         axis_name: AxisName | None = None,
     ) -> None:
-        _require_optimizer(optimizer)
+        require_optimizer(optimizer)
         self._tables = _tables_of(features)
         self._features, self._default_optimizer = dict(features), optimizer
         self._layout = tuple(self._stacks(mesh, _row_axes(mesh, axis_name)))
@@ -144,7 +80,7 @@ class TableCollection:
         def make(name: str) -> Array:
             table, stack = self._tables[name], self._stack_of[name]
             initializer = table.initializer or default_initializer
-            own_key = jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+            own_key = key_of_table(key, name)
             shape = (stack.unstacked_height(name), table.dim)
             if stack.sharding is None:
                 return initializer(own_key, shape, table.dtype)
@@ -159,7 +95,7 @@ class TableCollection:
     def lookup(
         self,
         tables: Tables,
-        ids: Mapping[str, SparseTensor | ArrayLike],
+        ids: Mapping[str, SparseTensor | ArrayLike | KeyRows],
         weights: Mapping[str, SparseTensor | ArrayLike] | None = None,
     ) -> dict[str, Array]:
         """Each feature's `[batch, dim]` rows, or for a sequence `[batch, length, dim]`.
@@ -171,7 +107,8 @@ class TableCollection:
             tables: What `init` or `apply` returned.
             ids: For some or all features, `[batch]` ids, `[batch, length]` ids padded with -1, or
                 a `SparseTensor` of that shape. More leading axes are allowed, and kept. An id that
-                is too large for its table raises; if it is traced, it reads as zero.
+                is too large for its table raises; if it is traced, it reads as zero. For a keyed
+                table, what `assign` or `find` returned.
             weights: For some features, a weight for each id: an array of the same shape, or as in
                 `jsparse.embedding_lookup_sparse`.
         """
@@ -210,6 +147,122 @@ class TableCollection:
                 arrays[stack.key], states[stack.key] = optimizer.apply(*own)
         return Tables(arrays, self._layout), Tables(states, self._layout)
 
+    def init_index(self, key: Array) -> TableKeys:
+        """The state of the keyed tables, with no keys yet. `key` seeds the weights of new keys."""
+        return self._keyed.init(key)
+
+    def assign(
+        self,
+        index: TableKeys,
+        keys: Mapping[str, Any],
+        tables: SameTree,
+        state: PyTree,
+        *,
+        optimizer: optax.GradientTransformation | Optimizer | None = None,
+    ) -> tuple[dict[str, Any], TableKeys, SameTree, PyTree]:
+        """Gives a training batch's keys their rows. Returns `(ids, index, tables, state)`.
+
+        Call it first in the step, and give `ids` to `lookup`. A row that gets a new key has fresh
+        weights and fresh state in the results. A key without a row counts as padding. The update
+        is in place only inside a `jit` that donates the index, the tables and the state.
+
+        Args:
+            index: What `init_index` or `assign` returned.
+            keys: The features, as for `lookup`. Those of keyed tables hold keys from
+                `jsparse.io.as_keys`, and the others are passed on as they are.
+            tables: The `Tables`. With `optimizer`, all the parameters that hold them.
+            state: What `init_state` or `apply` returned. With `optimizer`, that one's state.
+            optimizer: The optimiser that updates the tables, if it is not `apply`.
+
+        Examples:
+            >>> from jsparse.tables import FeatureConfig, TableCollection, TableConfig
+            >>> users = TableConfig(1000, 2, jax.nn.initializers.ones, name="users", keyed=True)
+            >>> collection = TableCollection({"user": FeatureConfig(users)}, jsparse.train.sgd(1.0))
+            >>> tables = collection.init(jax.random.key(0))
+            >>> state = collection.init_state(tables)
+            >>> index = collection.init_index(jax.random.key(1))
+            >>> keys = {"user": jsparse.io.as_keys(["ada"])}
+            >>> ids, index, tables, state = collection.assign(index, keys, tables, state)
+            >>> ids = collection.find(index, {"user": jsparse.io.as_keys(["ada", "bo"])})
+            >>> collection.lookup(tables, ids)["user"].tolist()
+            [[1.0, 1.0], [0.0, 0.0]]
+        """
+        _require_known(keys, "keys", self._features)
+        ids, index, news = self._keyed.assign(index, keys)
+        return ids, index, *self._restarted(news, tables, state, optimizer)
+
+    def find(self, index: TableKeys, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """The `ids` for `lookup` in evaluation. It is like `assign`, but admits no key."""
+        _require_known(keys, "keys", self._features)
+        return self._keyed.find(index, keys)
+
+    def read_keyed(self, index: TableKeys, name: str, tables: Tables) -> tuple[np.ndarray, ...]:
+        """`(keys, rows)` of one keyed table, on the host: `[count, 2]` keys and their weights."""
+        self._require_own(tables, "tables")
+        return self._keyed.read(index, name, tables)
+
+    def write_keyed(
+        self,
+        index: TableKeys,
+        name: str,
+        keys: AnyArray,
+        rows: ArrayLike,
+        tables: SameTree,
+        state: PyTree = None,
+        *,
+        optimizer: optax.GradientTransformation | Optimizer | None = None,
+    ) -> tuple[TableKeys, SameTree, PyTree]:
+        """Sets the weights of distinct keys in one table. Returns `(index, tables, state)`.
+
+        Keys that have no row get one at once, whatever `admit_after` is, and with fresh state. They
+        evict others if they must, and it raises if they do not all get a row. Call it outside
+        `jit`. The other arguments are as in `assign`, and `state` may be None before there is one.
+
+        Examples:
+            >>> from jsparse.tables import FeatureConfig, TableCollection, TableConfig
+            >>> words = TableConfig(1000, 2, name="words", keyed=True)
+            >>> collection = TableCollection({"word": FeatureConfig(words)})
+            >>> tables = collection.init(jax.random.key(0))
+            >>> index, keys = collection.init_index(jax.random.key(1)), jsparse.io.as_keys([2**40])
+            >>> index, tables, _ = collection.write_keyed(index, "words", keys, [[1, 2]], tables)
+            >>> keys, rows = collection.read_keyed(index, "words", tables)
+            >>> keys.view("int64").tolist(), rows.tolist()
+            ([[1099511627776]], [[1.0, 2.0]])
+        """
+        index, news, write = self._keyed.make_room(index, name, keys, rows)
+        if state is not None:
+            tables, state = self._restarted(news, tables, state, optimizer)
+        array = tables_among(tables, self._layout).stacks[self._stack_of[name].key]
+        return index, jax.tree.map(lambda x: write(x) if x is array else x, tables), state
+
+    @property
+    def _keyed(self) -> KeyedTables:
+        return KeyedTables(self._features, self._stack_of)
+
+    def _restarted(
+        self, news: News, params: SameTree, state: PyTree, optimizer: PyTree
+    ) -> tuple[SameTree, PyTree]:
+        """Gives the new rows their first weights and state."""
+        if optimizer is not None:
+            for stack, new in news.items():
+                array = tables_among(params, self._layout).stacks[stack.key]
+                params, state = with_fresh_rows(params, state, optimizer.init, array, new)
+            return params, state
+        if not (isinstance(params, Tables) and isinstance(state, Tables)):
+            raise TypeError(
+                "Without `optimizer`, `tables` and `state` must be what this collection's `init` "
+                "and `init_state` return. If another optimiser updates the tables, pass it as "
+                "`optimizer`, with its state and all the parameters that it updates."
+            )
+        self._require_own(params, "tables")
+        self._require_own(state, "state")
+        arrays, states = dict(params.stacks), dict(state.stacks)
+        for stack, new in news.items():
+            array, init = arrays[stack.key], self._optimizer(stack).init
+            both = with_fresh_rows(array, states[stack.key], init, array, new)
+            arrays[stack.key], states[stack.key] = both
+        return cast(SameTree, Tables(arrays, self._layout)), Tables(states, self._layout)
+
     def _stacks(self, mesh: Mesh | None, axes: MeshAxes) -> Iterator[Stack]:
         alike: dict[tuple[MeshAxes, object], list[TableConfig]] = collections.defaultdict(list)
         for _, table in sorted(self._tables.items()):
@@ -239,11 +292,10 @@ class TableCollection:
                 "others with jsparse.train.unstack_tables and stack_tables."
             )
 
-    def _feature(
-        self, name: str, ids: SparseTensor | ArrayLike, weights: SparseTensor | ArrayLike | None
-    ) -> Feature:
+    def _feature(self, name: str, ids: Any, weights: SparseTensor | ArrayLike | None) -> Feature:
         config = self._features[name]
         table, ids_name, weights_name = config.table, f"ids[{name!r}]", f"weights[{name!r}]"
+        ids = rows_of_keys(ids, ids_name) if table.keyed else ids
         if isinstance(ids, SparseTensor):
             rows = jax.ShapeDtypeStruct((table.vocabulary_size, table.dim), table.dtype)
             ids, weights = checked_bags(rows, ids, ids_name, weights, weights_name)
@@ -270,19 +322,6 @@ class TableCollection:
             combiners = list(dict.fromkeys(filter(None, needs.values()))) or ["sum"]
             for chosen in combiners:
                 yield stack, chosen, [x for x in needs if (needs[x] or combiners[0]) == chosen]
-
-
-def default_initializer(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
-    """Rows whose expected squared norm is one."""
-    return jax.nn.initializers.normal(shape[1] ** -0.5)(key, shape, dtype)
-
-
-def _require_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer | Transformation | None):
-        raise TypeError(
-            f"`optimizer` is a {type(optimizer).__name__}, but must be one of jsparse's, such as "
-            "jsparse.train.adagrad(0.1) or jsparse.train.lazy(optax.adam(0.1))."
-        )
 
 
 def _require_known(given: object, name: str, known: Mapping[str, object]) -> None:

@@ -4,6 +4,7 @@ On a mesh of `n` shards, id `i` of every table lies on shard `i % n`, and each s
 of every table. So all tables, and the most frequent ids of each, spread over all devices.
 """
 
+import abc
 import dataclasses
 import functools
 import zlib
@@ -15,7 +16,7 @@ import numpy as np
 from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh, make_single_device_sharding
 
-from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Shape, Shaped
+from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, SameTree, Shape, Shaped
 from jsparse._core.indexing import PADDING, is_concrete
 from jsparse._core.mesh import MeshAxes, axes_of, count_shards, spec_of
 from jsparse._core.slices import is_slices
@@ -100,9 +101,25 @@ class _Member:
         return jnp.where(ids // shards < length, rows, PADDING)
 
 
+class Stacked(abc.ABC):
+    """A pytree whose arrays depend on the mesh, and which can be a dict by table name instead."""
+
+    layout: tuple[Stack, ...]
+
+    @abc.abstractmethod
+    def _unstacked(self) -> dict[str, PyTree]: ...
+
+    @abc.abstractmethod
+    def _restacked(self, by_name: Mapping[str, PyTree]) -> "Stacked":
+        """Another with this one's layout. Reads only this one's shapes and dtypes."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({' | '.join(', '.join(x.names) for x in self.layout)})"
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
-class Tables:
+class Tables(Stacked):
     """The tables of a `TableCollection`, or their gradients or state, as a pytree.
 
     It has a leaf for each stack of tables. How those are laid out depends on the mesh and may
@@ -112,8 +129,25 @@ class Tables:
     stacks: dict[str, PyTree]
     layout: tuple[Stack, ...] = dataclasses.field(metadata={"static": True})
 
-    def __repr__(self) -> str:
-        return f"Tables({' | '.join(', '.join(stack.names) for stack in self.layout)})"
+    def _unstacked(self) -> dict[str, PyTree]:
+        return {
+            name: jax.tree.map(
+                functools.partial(table_of, stack, name), self.stacks[stack.key], is_leaf=is_slices
+            )
+            for stack in self.layout
+            for name in stack.names
+        }
+
+    def _restacked(self, by_name: Mapping[str, PyTree]) -> "Tables":
+        stacks = {
+            stack.key: jax.tree.map(
+                functools.partial(stack_of, stack),
+                self.stacks[stack.key],
+                *(by_name[name] for name in stack.names),
+            )
+            for stack in self.layout
+        }
+        return Tables(stacks, self.layout)
 
 
 def unstack_tables(tree: PyTree) -> PyTree:
@@ -122,6 +156,8 @@ def unstack_tables(tree: PyTree) -> PyTree:
     This is the form to save: its paths depend neither on the mesh nor on the stacking, and row `i`
     belongs to id `i`. A sharded table stays sharded, and ends in rows of padding. Leaves of
     `jax.ShapeDtypeStruct` give such leaves, with the shardings that Orbax should restore to.
+
+    A collection's `TableKeys` become such a dict too, with the key of each row.
 
     Inside `jsparse.grad` and `jit`, a lookup in one of the tables copies nothing, and touches only
     the rows that it reads.
@@ -132,19 +168,8 @@ def unstack_tables(tree: PyTree) -> PyTree:
         >>> jsparse.train.unstack_tables(collection.init(jax.random.key(0)))["items"].shape
         (10, 4)
     """
-
-    def unstack(node: PyTree) -> PyTree:
-        if not _is_tables(node):
-            return node
-        return {
-            name: jax.tree.map(
-                functools.partial(_table_of, stack, name), node.stacks[stack.key], is_leaf=is_slices
-            )
-            for stack in node.layout
-            for name in stack.names
-        }
-
-    return jax.tree.map(unstack, tree, is_leaf=_is_tables)
+    tree = with_own_nodes(tree)
+    return jax.tree.map(lambda x: x._unstacked() if is_stacked(x) else x, tree, is_leaf=is_stacked)
 
 
 def stack_tables(tree: PyTree, like: PyTree) -> PyTree:
@@ -165,35 +190,44 @@ def stack_tables(tree: PyTree, like: PyTree) -> PyTree:
     """
 
     def stack_node(model: PyTree, node: PyTree) -> PyTree:
-        if not _is_tables(model):
+        if not is_stacked(model):
             return node
         names = sorted(name for stack in model.layout for name in stack.names)
         if not isinstance(node, Mapping) or sorted(node) != names:
             found = sorted(node) if isinstance(node, Mapping) else f"a {type(node).__name__}"
             raise ValueError(f"`like` has the tables {names}, but there `tree` has {found}.")
-        stacks = {
-            stack.key: jax.tree.map(
-                functools.partial(_stack_of, stack),
-                model.stacks[stack.key],
-                *(node[name] for name in stack.names),
-            )
-            for stack in model.layout
-        }
-        return Tables(stacks, model.layout)
+        return model._restacked(node)
 
-    return jax.tree.map(stack_node, like, tree, is_leaf=_is_tables)
+    return jax.tree.map(stack_node, with_own_nodes(like), tree, is_leaf=is_stacked)
+
+
+def with_own_nodes(tree: SameTree) -> SameTree:
+    """Flax's optimiser turns the state of `Tables` into a mapping. Beside them, this undoes it."""
+    tables = [x for x in jax.tree.leaves(tree, is_stacked) if isinstance(x, Tables)]
+    layouts = {frozenset(x.stacks): x.layout for x in tables}
+
+    def was_tables(node: object) -> bool:
+        stacks = node.get("stacks") if isinstance(node, Mapping) and len(node) == 1 else None
+        return isinstance(stacks, Mapping) and frozenset(stacks) in layouts
+
+    def restored(node: PyTree) -> PyTree:
+        if not was_tables(node):
+            return node
+        return Tables(dict(node["stacks"]), layouts[frozenset(node["stacks"])])
+
+    return jax.tree.map(restored, tree, is_leaf=lambda x: was_tables(x) or is_stacked(x))
 
 
 def filled(stack: Stack, row_shape: Shape, dtype: DTypeLike, make: Callable[[str], Array]) -> Array:
     """The array of a stack. Holds just one of the tables that `make` returns at a time."""
-    array = _zeros_on(stack.sharding)((stack.height, *row_shape), dtype)
+    array = zeros_on(stack.sharding)((stack.height, *row_shape), dtype)
     for name in stack.names:
         array = _write(stack, name, array, make(name))
     return array
 
 
 @functools.cache
-def _zeros_on(sharding: NamedSharding | None) -> Callable[..., Array]:
+def zeros_on(sharding: NamedSharding | None) -> Callable[..., Array]:
     """Works inside `jit` and outside, whether or not a mesh is set."""
     if sharding is None:
         return jax.jit(jnp.zeros, static_argnums=(0, 1))
@@ -205,8 +239,8 @@ def _zeros_on(sharding: NamedSharding | None) -> Callable[..., Array]:
     return jax.jit(zeros, static_argnums=(0, 1), out_shardings=sharding)
 
 
-def _is_tables(node: object) -> bool:
-    return isinstance(node, Tables)
+def is_stacked(node: object) -> bool:
+    return isinstance(node, Stacked)
 
 
 def _round_up(number: int, multiple: int) -> int:
@@ -223,7 +257,7 @@ def _has_rows(stack: Stack, leaf: Shaped) -> bool:
     return leaf.ndim > 0
 
 
-def _table_of(
+def table_of(
     stack: Stack, name: str, leaf: Array | jax.ShapeDtypeStruct
 ) -> Array | jax.ShapeDtypeStruct:
     has_rows = _has_rows(stack, leaf)
@@ -246,7 +280,7 @@ def _unstacked(stack: Stack, name: str, array: Array) -> Array:
     return _read(stack, name, array)
 
 
-def _stack_of(stack: Stack, model: Shaped, *leaves: ArrayLike) -> Array:
+def stack_of(stack: Stack, model: Shaped, *leaves: ArrayLike) -> Array:
     if _has_rows(stack, model):
         given = dict(zip(stack.names, leaves, strict=True))
         return filled(
@@ -268,7 +302,7 @@ def _placed(stack: Stack, name: str, table: ArrayLike, model: Shaped) -> Array:
     if table.ndim != model.ndim or table.shape[1:] != model.shape[1:] or len(table) < size:
         raise ValueError(
             f"Table {name!r} has shape {table.shape}, but needs {(size, *model.shape[1:])}. "
-            "Further rows are taken as padding."
+            "Further rows are taken as padding. To add rows, use jsparse.tables.grow."
         )
     if len(table) != height:
         on_host = is_concrete(table)

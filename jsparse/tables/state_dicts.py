@@ -12,6 +12,7 @@ from jsparse._core.slices import IndexedSlices
 from jsparse._core.stacked import StackedTensor
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.tables.stacks import Tables
+from jsparse.tables.table_keys import TableKeys
 
 _StateDict = dict[str, PyTree]
 
@@ -62,6 +63,15 @@ def _restore_tables(flax: ModuleType, target: Tables, state: _StateDict) -> Tabl
     return Tables(flax.from_state_dict(target.stacks, state["stacks"], "stacks"), target.layout)
 
 
+def _keys_of(flax: ModuleType, index: TableKeys) -> _StateDict:
+    return flax.to_state_dict({"states": index.states, "pools": index.pools})
+
+
+def _restore_keys(flax: ModuleType, target: TableKeys, state: _StateDict) -> TableKeys:
+    parts = flax.from_state_dict({"states": target.states, "pools": target.pools}, state)
+    return TableKeys(**parts, shards=target.shards)
+
+
 def _register(flax: ModuleType) -> None:
     def bound(function: PyTree) -> PyTree:
         return functools.partial(function, flax)
@@ -71,6 +81,7 @@ def _register(flax: ModuleType) -> None:
         (StackedTensor, bound(_parts_of), bound(_restore_tensor)),
         (IndexedSlices, bound(_parts_of), _restore_slices),
         (Tables, bound(_stacks_of), bound(_restore_tables)),
+        (TableKeys, bound(_keys_of), bound(_restore_keys)),
     ]:
         flax.register_serialization_state(cls, save, restore)
 

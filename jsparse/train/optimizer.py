@@ -32,7 +32,7 @@ from jsparse.train.row_rule import (
 )
 from jsparse.train.settings import widened_settings
 
-_LAST_STEP = "last_step"
+LAST_STEP = "last_step"
 # Booleans in a prefix of the parameters, or a function from those to such a pytree.
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree]
 
@@ -118,9 +118,9 @@ class Optimizer:
     implementation: Implementation | None = None
 
     def __post_init__(self) -> None:
-        if _LAST_STEP in self.slots or not all(isinstance(x, Slot) for x in self.slots.values()):
+        if LAST_STEP in self.slots or not all(isinstance(x, Slot) for x in self.slots.values()):
             raise ValueError(
-                f"`slots` is {self.slots}, but must map names other than {_LAST_STEP!r} to "
+                f"`slots` is {self.slots}, but must map names other than {LAST_STEP!r} to "
                 "jsparse.train.Slot objects."
             )
         if self.weight_decay is None and (self.catch_up_decay or self.mask is not None):
@@ -190,7 +190,7 @@ class Optimizer:
     def _roles(self) -> dict[str, Role]:
         """What each array of the state means."""
         roles = {name: slot._role for name, slot in self.slots.items()}
-        return roles | {_LAST_STEP: Role.LAST_STEP} if self.catch_up_decay else roles
+        return roles | {LAST_STEP: Role.LAST_STEP} if self.catch_up_decay else roles
 
     def _fresh_state(self, param: Table | Array) -> dict[str, Array]:
         if not leaves.is_trained(param):
@@ -201,7 +201,7 @@ class Optimizer:
             for name, x in self.slots.items()
         }
         if self.catch_up_decay:
-            state[_LAST_STEP] = leaves.filled(weights, 0, np.int32, per_row=True)
+            state[LAST_STEP] = leaves.filled(weights, 0, np.int32, per_row=True)
         return state
 
     def _apply(self, grads: PyTree, state: State, params: SameTree) -> tuple[SameTree, State]:

@@ -51,7 +51,7 @@ def test_version_1_loads_and_is_what_is_saved(fixtures, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2.*Upgrade"),
+        ('"version": 1', '"version": 3', "version 3.*Upgrade"),
         ("]\n}", "", "line 10"),
         ('"red"', "7", "list of strings"),
         ("jsparse.io", "other", "not a saved"),
@@ -61,3 +61,38 @@ def test_a_damaged_file_is_named(old, new, message, fixtures, tmp_path):
     (tmp_path / "v").write_text((fixtures / "vocabulary_v1.json").read_text().replace(old, new))
     with pytest.raises(ValueError, match=f"v: .*{message}"):
         io.Vocabulary.load(tmp_path / "v")
+
+
+@pytest.mark.parametrize("buckets", [0, 1, 3])
+def test_an_extended_vocabulary_moves_no_id(buckets, tmp_path):
+    old = io.Vocabulary(["a", "7"], buckets)
+    new = old.extended(["b", "a", None, "b"]).extended([8, 7])
+    new.save(tmp_path / "tokens.json")
+    for vocabulary in (new, io.Vocabulary.load(tmp_path / "tokens.json")):
+        for unchanged in (["a", "7", "x", "y", "z"], np.arange(9, 30), [7, None]):
+            assert vocabulary.lookup(unchanged).tolist() == old.lookup(unchanged).tolist()
+        assert vocabulary.lookup(["b", "8"]).tolist() == [len(old), len(old) + 1]
+        assert vocabulary.lookup([8]).tolist() == [len(vocabulary) - 1] == [len(old) + 1]
+
+
+def test_a_file_with_added_tokens_opens(tmp_path):
+    (tmp_path / "tokens.json").write_text(
+        '{"format": "jsparse.io.Vocabulary", "version": 2, "num_oov_buckets": 1, "num_added": 1, '
+        '"tokens": ["a", "b"]}'
+    )
+    assert io.Vocabulary.load(tmp_path / "tokens.json").lookup(["a", "x", "b"]).tolist() == [
+        0,
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
+def test_integers_get_the_ids_of_their_decimal_strings(rng, dtype, implementation):
+    edges = [-1, 0, 2**64 - 1, 2**63, -(2**63), 2**64, "07", "+5", "-0", "5\n", "x"]
+    tokens = [*map(str, edges), *map(str, rng.permutation(np.arange(8, 3000))[:1500])]
+    ids = np.append(rng.integers(-9, 3000, 4000), [-1, 0, 5, 7, -(2**63)]).astype(dtype)
+    for vocabulary in (io.Vocabulary(tokens, 4), io.Vocabulary(tokens[11:], 0), io.Vocabulary([])):
+        expected = vocabulary.lookup(list(map(str, ids)), padding=7)
+        np.testing.assert_array_equal(vocabulary.lookup(ids, padding=7), expected)
+        np.testing.assert_array_equal(vocabulary.lookup(pa.array(ids), padding="7"), expected)

@@ -1,0 +1,92 @@
+"""Carries what has been trained over to taller tables."""
+
+import jax
+import numpy as np
+from jax.tree_util import KeyPath
+
+from jsparse._core.aliases import PyTree, SameTree
+from jsparse._core.seals import is_sealed
+from jsparse.tables.key_shards import KeyShards, KeyState
+from jsparse.tables.stacks import Stack, Stacked, Tables, with_own_nodes
+
+
+def grow(tree: PyTree, like: SameTree) -> SameTree:
+    """The values of `tree`, in the taller tables of `like`. No id or key changes its row.
+
+    The arrays pass through the host, so one process must be able to read them whole.
+
+    Args:
+        tree: Trained parameters, an optimiser's state, the state of an index, or a pytree of them.
+        like: The same of the larger model, newly initialised, on any mesh. It gives the added rows
+            their values. Whatever has not grown, such as a count of steps, comes from `tree`.
+
+    Examples:
+        >>> trained = {"table": jnp.array([[1.0], [2.0]]), "steps": jnp.array(5)}
+        >>> new = {"table": jnp.zeros((3, 1)), "steps": jnp.array(0)}
+        >>> larger = jsparse.tables.grow(trained, new)
+        >>> larger["table"].tolist(), int(larger["steps"])
+        ([[1.0], [2.0], [0.0]], 5)
+    """
+
+    def grown(path: KeyPath, new: PyTree, old: PyTree) -> PyTree:
+        name = f"tree{jax.tree_util.keystr(path)}"
+        if _is_unit(new) and (type(old) is not type(new) or _names(old) != _names(new)):
+            raise ValueError(f"`{name}` is {_described(old)}, but `like` has {_described(new)}.")
+        if isinstance(new, Tables):
+            return _grown_tables(old, new, name)
+        if isinstance(new, Stacked):
+            return new._restacked(old._unstacked())
+        if isinstance(new, KeyState):
+            return _shards_of(new).restored(_shards_of(old).portable(old))
+        if not hasattr(new, "shape") or is_sealed(new):
+            return old
+        rows = _joined(old, new, name)
+        return jax.device_put(rows, new.sharding) if isinstance(new, jax.Array) else rows
+
+    like, tree = with_own_nodes(like), with_own_nodes(tree)
+    return jax.tree.map_with_path(grown, like, tree, is_leaf=_is_unit)
+
+
+def _is_unit(node: object) -> bool:
+    return isinstance(node, Stacked | KeyState)
+
+
+def _names(node: object) -> set[str]:
+    return {name for stack in getattr(node, "layout", ()) for name in stack.names}
+
+
+def _described(node: object) -> str:
+    return repr(node) if isinstance(node, Stacked) else f"a {type(node).__name__}"
+
+
+def _joined(old: PyTree, new: PyTree, name: str) -> np.ndarray:
+    old, new = np.asarray(old), np.array(new)
+    if old.shape[1:] != new.shape[1:] or old.ndim != new.ndim or old.shape[:1] > new.shape[:1]:
+        raise ValueError(
+            f"`{name}` has shape {old.shape}, and there `like` has {new.shape}, but only the "
+            "number of rows may grow."
+        )
+    new[tuple(map(slice, old.shape))] = old
+    return new
+
+
+def _grown_tables(old: Tables, new: Tables, name: str) -> Tables:
+    def cut(tables: Tables) -> dict[str, PyTree]:
+        """Without the padding of sharded tables."""
+        sizes = {x: stack.size(x) for stack in tables.layout for x in stack.names}
+        return {
+            key: jax.tree.map(lambda x, n=sizes[key]: np.asarray(x)[:n] if x.ndim else x, table)
+            for key, table in tables._unstacked().items()
+        }
+
+    def joined(path: KeyPath, old: PyTree, new: PyTree) -> np.ndarray:
+        return _joined(old, new, name + jax.tree_util.keystr(path))
+
+    return new._restacked(jax.tree.map_with_path(joined, cut(old), cut(new)))
+
+
+def _shards_of(state: KeyState) -> KeyShards:
+    """An index whose states have this one's shapes."""
+    stack = Stack(("keys",), (len(state.chains.entries),), None, ())
+    is_counted, waits = state.chains.counts is not None, state.sightings is not None
+    return KeyShards(stack, 2 if waits else 1, "lfu" if is_counted else "lru")
