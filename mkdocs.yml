@@ -27,6 +27,7 @@ nav:
   - explain.md
   - keras.md
   - tables.md
+  - keys.md
   - sampling.md
   - sharding.md
   - input.md
