@@ -1,5 +1,7 @@
 """Carries what has been trained over to taller tables."""
 
+from collections.abc import Mapping
+
 import jax
 import numpy as np
 from jax.tree_util import KeyPath
@@ -7,7 +9,7 @@ from jax.tree_util import KeyPath
 from jsparse._core.aliases import PyTree, SameTree
 from jsparse._core.seals import is_sealed
 from jsparse.tables.key_shards import KeyShards, KeyState
-from jsparse.tables.stacks import Stack, Stacked, Tables, with_own_nodes
+from jsparse.tables.stacks import Stack, Stacked, Tables, is_stacked, unstack_tables, with_own_nodes
 
 
 def grow(tree: PyTree, like: SameTree) -> SameTree:
@@ -17,6 +19,8 @@ def grow(tree: PyTree, like: SameTree) -> SameTree:
 
     Args:
         tree: Trained parameters, an optimiser's state, the state of an index, or a pytree of them.
+            It may also be what `unstack_tables` made of these. Then first cut off the padding of
+            any plain table that was sharded, or it counts as rows.
         like: The same of the larger model, newly initialised, on any mesh. It gives the added rows
             their values. Whatever has not grown, such as a count of steps, comes from `tree`.
 
@@ -30,12 +34,13 @@ def grow(tree: PyTree, like: SameTree) -> SameTree:
 
     def grown(path: KeyPath, new: PyTree, old: PyTree) -> PyTree:
         name = f"tree{jax.tree_util.keystr(path)}"
-        if _is_unit(new) and (type(old) is not type(new) or _names(old) != _names(new)):
+        is_alike = type(old) is type(new) or (is_stacked(new) and isinstance(old, Mapping))
+        if _is_unit(new) and not (is_alike and _names(old) == _names(new)):
             raise ValueError(f"`{name}` is {_described(old)}, but `like` has {_described(new)}.")
         if isinstance(new, Tables):
             return _grown_tables(old, new, name)
         if isinstance(new, Stacked):
-            return new._restacked(old._unstacked())
+            return new._restacked(unstack_tables(old))
         if isinstance(new, KeyState):
             return _shards_of(new).restored(_shards_of(old).portable(old))
         if not hasattr(new, "shape") or is_sealed(new):
@@ -52,10 +57,14 @@ def _is_unit(node: object) -> bool:
 
 
 def _names(node: object) -> set[str]:
+    if isinstance(node, Mapping):
+        return set(node)
     return {name for stack in getattr(node, "layout", ()) for name in stack.names}
 
 
 def _described(node: object) -> str:
+    if isinstance(node, Mapping):
+        return f"a dict of {sorted(node)}"
     return repr(node) if isinstance(node, Stacked) else f"a {type(node).__name__}"
 
 
@@ -70,7 +79,7 @@ def _joined(old: PyTree, new: PyTree, name: str) -> np.ndarray:
     return new
 
 
-def _grown_tables(old: Tables, new: Tables, name: str) -> Tables:
+def _grown_tables(old: Tables | Mapping[str, PyTree], new: Tables, name: str) -> Tables:
     def cut(tables: Tables) -> dict[str, PyTree]:
         """Without the padding of sharded tables."""
         sizes = {x: stack.size(x) for stack in tables.layout for x in stack.names}
@@ -82,7 +91,8 @@ def _grown_tables(old: Tables, new: Tables, name: str) -> Tables:
     def joined(path: KeyPath, old: PyTree, new: PyTree) -> np.ndarray:
         return _joined(old, new, name + jax.tree_util.keystr(path))
 
-    return new._restacked(jax.tree.map_with_path(joined, cut(old), cut(new)))
+    given = cut(old) if isinstance(old, Tables) else dict(old)
+    return new._restacked(jax.tree.map_with_path(joined, given, cut(new)))
 
 
 def _shards_of(state: KeyState) -> KeyShards:

@@ -19,6 +19,7 @@ from jsparse.tables import (
     unstack_tables,
 )
 
+from compilations import count_compilations
 from helpers import assert_close
 from lowering import lowered_for_tpu
 from tables.key_cases import (
@@ -191,7 +192,10 @@ def test_a_mesh_trains_as_one_device_and_fills_every_row(batches):
     with jax.set_mesh(mesh):
         sharded = make_collection(23, mesh=mesh, evict=None)
         placed = jax.device_put(batches * 2, NamedSharding(mesh, P("x")))
-        actual, own_losses = train(make_step(sharded), start(sharded), placed)
+        actual = start(sharded)
+        with count_compilations() as compilations:
+            actual, own_losses = train(make_step(sharded), actual, placed)
+        assert len(compilations) == 1
         weights = weights_by_key(sharded, actual, "items")
     assert_close(np.float32(own_losses), np.float32(losses))
     assert list(weights) == list(weights_by_key(whole, expected, "items")) and len(weights) == 23
@@ -236,6 +240,7 @@ def test_growing_keeps_keys_rows_and_state(batches):
     training, _ = train(make_step(small), start(small), batches)
     new = start(large)
     grown = grow(training, new)
+    assert_close(grow(jax.device_get(unstack_tables(training)), new), grown, 0)
     assert_close(*(weights_by_key(*x, "items") for x in [(large, grown), (small, training)]), 0)
     old, new, grown = (jax.device_get(unstack_tables(x[1:])) for x in (training, new, grown))
     np.testing.assert_array_equal(grown[0]["days"][:9], [*old[0]["days"], *new[0]["days"][5:9]])
