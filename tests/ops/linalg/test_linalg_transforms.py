@@ -48,7 +48,7 @@ def table(fixed):
         "diagonal": (jsparse.diagonal, any_pattern),
         "diags": (lambda x: jsparse.diags(x, 1), lambda rng: (random_values(rng, 3),)),
         "logdet": (functools.partial(jsparse.logdet, analysis=analysis, **nan), scaled),
-        "normalize_adjacency": (jsparse.normalize_adjacency, any_pattern),
+        "normalize_adjacency": (lambda a: jsparse.normalize_adjacency(a, **nan), any_pattern),
         "plan_matmul": (lambda a: jsparse.plan_matmul(fixed, fixed)(a, a, **nan), scaled),
         "solve-bicgstab": (solve(method="bicgstab", tol=1e-6), system),
         "solve-cholesky": (solve_by_cholesky, lambda rng: tuple(random_values(rng, (2, 4)))),
