@@ -1,6 +1,6 @@
 """A key index against TorchRec's managed collision module and pandas, and in a training step.
 
-Five times as many keys can come as there are rows, and every contender is full before it is timed.
+Five times as many keys can come as there are rows, so that a full index goes on evicting.
 """
 
 import collections
@@ -29,8 +29,8 @@ from jsparse.tables import FeatureConfig, KeyIndex, TableCollection, TableConfig
 NUM_IDS, WIDTH = 5 * HEIGHT, 64
 # Enough that a key which comes only once has been evicted when its batch comes round again.
 NUM_BATCHES = 192
-# In each batch of the drifting stream, this many ids make way for new ones.
-DRIFT = 200
+# In each batch of the drifting stream, this many new ids become the most frequent.
+DRIFT = 20
 
 Run = Callable[[], Any]
 
@@ -177,11 +177,15 @@ def step_row(name: str, num_ids: int) -> Row:
 
 
 def hit_rate_row(name: str) -> Row:
-    """A key that is new counts as one miss, however often its batch has it."""
-    rng, (count, slots) = np.random.default_rng(2), make_ids().shape
+    """A tenth of the rows and of the batch, so that the keys turn over many times.
+
+    A key that is new counts as one miss, however often its batch has it.
+    """
     ranks = np.argsort(np.argsort(-np.bincount(make_ids().ravel(), minlength=NUM_IDS)))[make_ids()]
-    stream = rng.permutation(NUM_IDS + count * DRIFT)[ranks + DRIFT * np.arange(count)[::-1, None]]
-    index, recent, exact_misses = KeyIndex(HEIGHT), collections.OrderedDict[int, bool](), 0
+    count, slots = 10 * NUM_BATCHES, BAGS * BAG_LENGTH // 10
+    ranks = ranks.ravel()[: count * slots].reshape(count, slots)
+    stream = ranks + DRIFT * np.arange(count)[::-1, None]
+    index, recent, exact_misses = KeyIndex(HEIGHT // 10), collections.OrderedDict[int, bool](), 0
     state, assign = index.init(), jax.jit(index.assign, donate_argnums=0)
     seconds = {"jsparse": 0.0, "exact LRU in Python": 0.0}
     assign(index.init(), as_keys(stream[0]))
@@ -192,10 +196,11 @@ def hit_rate_row(name: str) -> Row:
         for key in batch.tolist():
             exact_misses += recent.pop(key, True)
             recent[key] = False
-            if len(recent) > HEIGHT:
+            if len(recent) > index.capacity:
                 recent.popitem(last=False)
         seconds["jsparse"] += (middle - start) / count
         seconds["exact LRU in Python"] += (time.perf_counter() - middle) / count
+    assert state.evictions > 10 * index.capacity
     ours, exact = (1 - misses / (count * slots) for misses in (int(state.admissions), exact_misses))
     return Row(name, seconds, note=f"hit rate {ours:.2%}, against {exact:.2%}")
 
@@ -209,7 +214,7 @@ ROWS: dict[str, Callable[[str], Row]] = {
     "`assign`, multiples of the capacity": functools.partial(
         pattern_row, spread=lambda ids: ids * HEIGHT
     ),
-    "`assign`, a drifting stream": hit_rate_row,
+    "`assign`, a drifting stream, a tenth of the size": hit_rate_row,
     "`find`": functools.partial(finding_row, make=with_find),
     "`Vocabulary.lookup` of integers": functools.partial(finding_row, make=with_vocabulary),
     "Adagrad step, keyed, evicting": functools.partial(step_row, num_ids=NUM_IDS),
