@@ -22,7 +22,7 @@ from jsparse._core.indexing import (
     take_rows,
 )
 from jsparse._core.seals import REMEDY, Contents, resealed, seal, unseal
-from jsparse._core.tensor import as_shape
+from jsparse._core.tensor import SparseTensor, as_shape
 
 _IDS: Contents = "IndexedSlices ids"
 
@@ -295,6 +295,11 @@ _KEYS = tuple(map(GetAttrKey, ("indices", "values", "sources", "weights", "unit"
 def is_slices(x: object) -> bool:
     """For `is_leaf`."""
     return isinstance(x, IndexedSlices)
+
+
+def is_sparse_or_slices(x: object) -> bool:
+    """For `is_leaf`: what a gradient can be besides an array."""
+    return isinstance(x, SparseTensor | IndexedSlices)
 
 
 def _require_scalar(scalar: Scalar) -> Scalar:

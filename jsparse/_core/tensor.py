@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import operator
 from collections.abc import Iterable, Sequence
 from types import ModuleType
@@ -18,7 +17,6 @@ from jsparse._core.aliases import AnyArray, ArrayLike, DTypeLike, PyTree, Scalar
 from jsparse._core.indexing import (
     PADDING,
     all_in_range,
-    as_array,
     as_indices,
     computed_at_once,
     is_concrete,
@@ -26,6 +24,7 @@ from jsparse._core.indexing import (
 from jsparse._core.jax_sparse import entries_of_jax_sparse
 from jsparse._core.keys import KEYS_NEED_ROWS, has_type_of_keys, integers_of_keys
 from jsparse._core.seals import is_sealed, seal, unseal
+from jsparse._core.values import as_host_values, as_values, check_values, require_strings
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, JAXSparse
@@ -74,7 +73,7 @@ class SparseTensor:
         on_host: bool = False,
     ) -> None:
         shape = as_shape(dense_shape)
-        values = _as_values(values, on_host)
+        values = as_values(values, on_host)
         is_host_data = not isinstance(indices, Array) and is_concrete(indices)
         if is_host_data:
             indices = np.asarray(indices)
@@ -88,7 +87,7 @@ class SparseTensor:
                 f"`indices` has shape {checked.shape}, but dense_shape {shape} needs "
                 f"[capacity, {len(shape)}]: one row of coordinates for each value."
             )
-        _check_values(values, (len(checked),))
+        check_values(values, (len(checked),))
         if is_host_data:
             _check_coordinates(np.asarray(indices), shape)
         self._assign(checked, values, shape, None)
@@ -186,8 +185,8 @@ class SparseTensor:
         The values follow this tensor's own slots, which `prepare` and `reorder` have sorted: pass
         those `return_order=True`, and give `data[order]`.
         """
-        new_values = _as_values(new_values, on_host)
-        _check_values(new_values, self._index_leaf.shape[:-1])
+        new_values = as_values(new_values, on_host)
+        check_values(new_values, self._index_leaf.shape[:-1])
         return self._unchecked(self._index_leaf, new_values, self.dense_shape, self._compressed)
 
     @classmethod
@@ -249,7 +248,7 @@ class SparseTensor:
         rows = [() if row is None else row for row in rows]
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         items = list(itertools.chain.from_iterable(rows))
-        values = _host_array(items, dtype if items or dtype is not None else np.int32)
+        values = as_host_values(items, dtype if items or dtype is not None else np.int32)
         longest = int(lengths.max(initial=0))
         if max_length is None:
             max_length = longest if capacity is None else capacity
@@ -489,55 +488,6 @@ def as_shape(shape: Iterable[SupportsIndex], name: str = "dense_shape") -> Shape
     if any(length < 0 for length in lengths):
         raise ValueError(f"`{name}` is {lengths}, but no length may be negative.")
     return lengths
-
-
-def _host_array(items: ArrayLike | Sequence[object], dtype: DTypeLike | None = None) -> np.ndarray:
-    """Strings become objects, since NumPy's own string dtypes lose trailing zero bytes."""
-    if isinstance(items, list | tuple) and items and isinstance(items[0], str | bytes):
-        return np.array(items, object)
-    array = np.asarray(items, dtype)
-    is_inferred_float = dtype is None and array.dtype.kind == "f" and array.size > 0
-    if is_inferred_float and isinstance(items, list) and all(map(_is_integer, items)):
-        # NumPy joins signed and unsigned 64-bit integers as floats, which rounds them.
-        exact = np.array(list(map(int, items)), object)
-        return exact.astype(np.int64 if max(exact) < 2**63 else np.uint64)
-    return array.astype(object) if array.dtype.kind in "SUT" else array
-
-
-def _is_integer(x: object) -> bool:
-    return isinstance(x, int | np.integer)
-
-
-def _as_values(values: ArrayLike, on_host: bool) -> AnyArray:
-    if isinstance(values, Array) or not is_concrete(values):
-        return as_array(values, "values", on_host)
-    host = _host_array(values)
-    if host.dtype.kind != "O":
-        return as_array(host, "values", on_host)
-    require_strings(host, "values")
-    return host
-
-
-def require_strings(objects: np.ndarray, name: str) -> None:
-    """Raises unless this array of objects holds only text and bytes."""
-    if strays := set(map(type, objects.flat)) - {str, bytes, np.str_, np.bytes_}:
-        remedy = (
-            "Fill in what is missing, or leave it out with jsparse.io.from_arrow."
-            if type(None) in strays
-            else "Integers must fit in 64 bits."
-        )
-        raise TypeError(
-            f"`{name}` must hold only numbers or only strings, but holds "
-            f"{sorted(kind.__name__ for kind in strays)}. {remedy}"
-        )
-
-
-def _check_values(values: AnyArray, slots: Shape) -> None:
-    if values.shape != slots and not (has_type_of_keys(values) and values.shape[:-1] == slots):
-        raise ValueError(
-            f"`values` has shape {values.shape}, but there are {math.prod(slots)} slots, so it "
-            f"must have shape {slots}: one value for each row of `indices`."
-        )
 
 
 def _check_coordinates(indices: np.ndarray, shape: Shape) -> None:

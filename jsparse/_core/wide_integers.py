@@ -3,8 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jsparse._core.aliases import SameArray
 
-def multiply_high(x: Array, factor: int) -> Array:
+
+def multiply_high(x: SameArray, factor: int) -> SameArray:
     """The upper half of `x * factor`, where both fit in the unsigned dtype of `x`."""
     half, number = 4 * x.dtype.itemsize, x.dtype.type
     mask = (1 << half) - 1

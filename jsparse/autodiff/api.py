@@ -14,7 +14,7 @@ from jsparse._core.dependencies import after
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.jaxprs import describe, is_staging, trace, without_dead_code
 from jsparse._core.shadows import stop_shadowing
-from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms
+from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms, is_sparse_or_slices
 from jsparse._core.strings import is_sparse
 from jsparse.autodiff.analysis import Analyses, Analysis
 from jsparse.autodiff.deferral import with_deferred_changes
@@ -110,7 +110,7 @@ def value_and_grad(
         run = functools.partial(_sparse_backward, analysis, constants, sparse, others)
         # Outside `jit`, this is what keeps the dense gradients from being computed.
         gradients = without_dead_code(run) if is_eager else run()
-        gradient = jax.tree.map(_as_gradient, with_arrays(gradients), is_leaf=_is_one_gradient)
+        gradient = jax.tree.map(_as_gradient, with_arrays(gradients), is_leaf=is_sparse_or_slices)
         return (value, aux) if has_aux else value, gradient
 
     @functools.wraps(fun)
@@ -162,10 +162,6 @@ def argument_positions(numbers: list[int], count: int) -> list[int]:
     if len(set(positions)) < len(positions):
         raise ValueError(f"`argnums` is {numbers}, but may name each argument only once.")
     return positions
-
-
-def _is_one_gradient(node: object) -> bool:
-    return is_sparse(node) or isinstance(node, IndexedSlices)
 
 
 def _as_gradient(leaf: PyTree) -> PyTree:

@@ -15,8 +15,7 @@ import numpy as np
 from jsparse._core import jaxprs
 from jsparse._core.aliases import PyTree, Shape, TreeDef
 from jsparse._core.jaxprs import Equation, Frame, Variable
-from jsparse._core.slices import is_slices
-from jsparse._core.strings import is_sparse
+from jsparse._core.slices import is_sparse_or_slices
 from jsparse.autodiff.module_state import is_flax_node
 
 # The name of what joins the values inside a call, a loop or a branch to those outside it.
@@ -146,7 +145,7 @@ def _map_arrays(
     def name_of(path: jax.tree_util.KeyPath) -> str | None:
         key = jax.tree_util.keystr(path)
         is_content = is_flax_node(node) and key == ".value"
-        if name is None or is_sparse(node) or is_slices(node):
+        if name is None or is_sparse_or_slices(node):
             return None
         return name if is_content else name + key
 

@@ -11,7 +11,8 @@ from jsparse._core.checks import require_sparse
 from jsparse._core.indexing import all_in_range, is_concrete
 from jsparse._core.keys import HostKeys
 from jsparse._core.strings import as_bytes
-from jsparse._core.tensor import SparseTensor, holds_strings, require_strings
+from jsparse._core.tensor import SparseTensor, holds_strings
+from jsparse._core.values import require_strings
 from jsparse.io.rounding import narrowed, unrounded_with_gaps
 
 

@@ -8,8 +8,9 @@ from jax.tree_util import KeyPath
 
 from jsparse._core.aliases import PyTree, SameTree
 from jsparse._core.seals import is_sealed
-from jsparse.tables.key_shards import KeyShards, KeyState
-from jsparse.tables.stacks import Stack, Stacked, Tables, is_stacked, unstack_tables, with_own_nodes
+from jsparse.tables.key_index import KeyIndex
+from jsparse.tables.key_shards import Evict, KeyShards, KeyState
+from jsparse.tables.stacks import Stacked, Tables, is_stacked, unstack_tables, with_own_nodes
 
 
 def grow(tree: PyTree, like: SameTree) -> SameTree:
@@ -43,7 +44,7 @@ def grow(tree: PyTree, like: SameTree) -> SameTree:
             return new._restacked(unstack_tables(old))
         if isinstance(new, KeyState):
             return _shards_of(new).restored(_shards_of(old).portable(old))
-        if not hasattr(new, "shape") or is_sealed(new):
+        if not hasattr(new, "shape") or is_sealed(new):  # NumPy cannot hold a random key.
             return old
         rows = _joined(old, new, name)
         return jax.device_put(rows, new.sharding) if isinstance(new, jax.Array) else rows
@@ -97,6 +98,6 @@ def _grown_tables(old: Tables | Mapping[str, PyTree], new: Tables, name: str) ->
 
 def _shards_of(state: KeyState) -> KeyShards:
     """An index whose states have this one's shapes."""
-    stack = Stack(("keys",), (len(state.chains.entries),), None, ())
-    is_counted, waits = state.chains.counts is not None, state.sightings is not None
-    return KeyShards(stack, 2 if waits else 1, "lfu" if is_counted else "lru")
+    admit_after = 1 if state.sightings is None else 2
+    evict: Evict = "lru" if state.chains.counts is None else "lfu"
+    return KeyIndex(len(state.chains.entries), admit_after=admit_after, evict=evict)._shards

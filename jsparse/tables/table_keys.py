@@ -129,7 +129,7 @@ def _split(rows: Array, features: Sequence[Keys]) -> list[KeyRows]:
 
 
 def with_fresh_rows(
-    params: SameTree, state: PyTree, init: Init | None, array: Array, news: Sequence[NewRows]
+    params: SameTree, state: PyTree, init: Init, array: Array, news: Sequence[NewRows]
 ) -> tuple[SameTree, PyTree]:
     """Gives the new rows of `array`, a leaf of `params`, their first weights and state."""
 
@@ -139,7 +139,7 @@ def with_fresh_rows(
             arrays = on_own_rows(renew, arrays, pools, new.rows, new.keys)
         return arrays
 
-    rows, _, pools = map(jnp.concatenate, zip(*news, strict=True))
+    rows, pools = jnp.concatenate([x.rows for x in news]), jnp.concatenate([x.pool for x in news])
     return restart_rows(params, state, init, array, rows, pools.astype(array.dtype), overwrite)
 
 

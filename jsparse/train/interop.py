@@ -127,6 +127,14 @@ def by_path(tree: PyTree) -> dict[jax.tree_util.KeyPath, PyTree]:
     return dict(jax.tree.leaves_with_path(tree, is_slices))
 
 
+def by_name(tree: PyTree) -> dict[tuple[str, ...], Array]:
+    """The leaves of a pytree by the names on their way, whatever the kinds of its nodes."""
+    return {
+        tuple(jax.tree_util.keystr((step,), simple=True) for step in path): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
 def jit_of_arrays(function: Callable[..., SameTree]) -> Callable[..., SameTree]:
     """Like `jax.jit`, but leaves that are no numbers are static: models and optax have such."""
 
@@ -157,10 +165,6 @@ def _with_own_nodes(state: PyTree, init: Init, params: PyTree) -> PyTree:
 
     def is_foreign(node: object) -> bool:
         return isinstance(node, Mapping) and not isinstance(node, dict)
-
-    def by_name(tree: PyTree) -> dict[str, PyTree]:
-        pairs = jax.tree.leaves_with_path(tree)
-        return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
 
     is_of_arrays = params is not None and all(map(_is_numeric, jax.tree.leaves(params)))
     if not is_of_arrays or not any(map(is_foreign, jax.tree.leaves(state, is_foreign))):

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jsparse._core.aliases import PyTree
-from jsparse._core.slices import is_slices
+from jsparse._core.slices import is_sparse_or_slices
 from jsparse._core.strings import is_sparse
 from jsparse._core.tensor import SparseTensor
 from jsparse.train import leaves
@@ -78,12 +78,8 @@ def _changed(params: PyTree, changes: PyTree) -> PyTree:
     return jax.tree.map_with_path(add, params)
 
 
-def _is_leaf(node: object) -> bool:
-    return is_sparse(node) or is_slices(node)
-
-
 def _tensors_in(tree: PyTree) -> dict[str, SparseTensor]:
-    pairs = jax.tree.leaves_with_path(tree, _is_leaf)
+    pairs = jax.tree.leaves_with_path(tree, is_sparse_or_slices)
     return {jax.tree_util.keystr(path): x for path, x in pairs if is_sparse(x)}
 
 
@@ -96,7 +92,7 @@ def _map_tensors(
         is_trained = is_sparse(leaf) and leaf.values is not None
         return function(leaf, patterns[jax.tree_util.keystr(path)]) if is_trained else leaf
 
-    return jax.tree.map_with_path(on_leaf, tree, is_leaf=_is_leaf)
+    return jax.tree.map_with_path(on_leaf, tree, is_leaf=is_sparse_or_slices)
 
 
 def _without_patterns(tree: PyTree, patterns: dict[str, SparseTensor]) -> PyTree:

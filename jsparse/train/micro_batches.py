@@ -21,7 +21,7 @@ from jsparse._core.indexing import (
     take_rows,
 )
 from jsparse._core.mesh import explicit_mesh, whole
-from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
+from jsparse._core.slices import IndexedSlices, RowTerms, is_slices, is_sparse_or_slices
 from jsparse._core.strings import is_sparse
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.row_update.kernel import update_rows
@@ -151,7 +151,7 @@ def _as_trees(tree: TreeDef, sums: list[_Sums | None]) -> tuple[PyTree, PyTree]:
 
 
 def _is_gradient(node: object) -> bool:
-    return node is None or is_slices(node) or is_sparse(node)
+    return node is None or is_sparse_or_slices(node)
 
 
 def _no_sums(param: PyTree, capacity: int | None) -> _Sums | None:

@@ -16,7 +16,7 @@ from jsparse._core.aliases import PyTree, SameTree
 from jsparse._core.indexing import PADDING, along_rows, take_rows
 from jsparse._core.mesh import whole
 from jsparse.kernels.group.kernel import group
-from jsparse.train.interop import Init
+from jsparse.train.interop import Init, by_name
 from jsparse.train.optimizer import LAST_STEP
 
 # Flax keeps a state in other nodes than `init` makes, but under the same names.
@@ -28,7 +28,7 @@ Overwrite: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], Sequence[Arr
 def restart_rows(
     params: SameTree,
     state: PyTree,
-    init: Init | None,
+    init: Init,
     table: Array,
     rows: Array,
     fresh_rows: Array,
@@ -44,15 +44,15 @@ def restart_rows(
     def params_with(own: Array) -> SameTree:
         return jax.tree.map(lambda x: own if x is table else x, params)
 
-    leaves = _by_path(state)
-    fresh = {} if init is None else _by_path(init(params_with(fresh_rows)))
+    leaves = by_name(state)
+    fresh = by_name(init(params_with(fresh_rows)))
     if fresh.keys() != leaves.keys():
         raise ValueError(
             "`state` is not what the optimiser's `init` makes of these parameters: only one of "
             f"them has {'/'.join(min(fresh.keys() ^ leaves.keys()))}. Pass the optimiser that "
             "made the state, and all the parameters that it got."
         )
-    place = next(path for path, x in _by_path(params).items() if x is table)
+    place = next(path for path, x in by_name(params).items() if x is table)
     sources = {
         path: _first_values(path, leaves, x, len(table))
         for path, x in fresh.items()
@@ -71,13 +71,6 @@ def restart_rows(
     )
     leaves.update(zip(sources, states, strict=True))
     return params_with(new), jax.tree.unflatten(jax.tree.structure(state), leaves.values())
-
-
-def _by_path(tree: PyTree) -> dict[_Path, Array]:
-    return {
-        tuple(jax.tree_util.keystr((step,), simple=True) for step in path): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def _first_values(path: _Path, leaves: dict[_Path, Array], fresh: Array, height: int) -> Array:

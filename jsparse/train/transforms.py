@@ -11,7 +11,7 @@ from jax import Array, lax
 from jsparse._core.aliases import AxisName, PyTree, SameTree
 from jsparse._core.checks import require_choice
 from jsparse._core.mesh import vary_alike, varying_axes
-from jsparse._core.slices import IndexedSlices, is_slices
+from jsparse._core.slices import IndexedSlices, is_slices, is_sparse_or_slices
 from jsparse._core.strings import is_sparse
 from jsparse.autodiff.rewrite import gather_terms
 from jsparse.kernels.row_update.visit import addition, visit_rows
@@ -174,4 +174,4 @@ def all_reduce_gradients(
             grad = lax.psum(grad, axes)
         return grad / lax.axis_size(names) if reduction == "mean" else grad
 
-    return jax.tree.map(combined, grads, is_leaf=lambda x: is_slices(x) or is_sparse(x))
+    return jax.tree.map(combined, grads, is_leaf=is_sparse_or_slices)

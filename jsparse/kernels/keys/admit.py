@@ -48,8 +48,9 @@ def _result_types(
 
 def _first_slots(keys: Array, is_wanted: Array) -> tuple[Array, Array]:
     """For each slot, the first one with its key or -1; and in those first ones, their number."""
-    low, high, half = keys[:, 0], keys[:, 1], np.uint32(1)
-    columns = jnp.stack([low >> half, high >> half, (low & half) * np.uint32(2) + (high & half)], 1)
+    # `group` takes columns of 31 bits, so the last bits of both words make a third.
+    low, high, one = keys[:, 0], keys[:, 1], np.uint32(1)
+    columns = jnp.stack([low >> one, high >> one, (low & one) << one | (high & one)], 1)
     columns = jnp.where(is_wanted[:, None], columns.astype(np.int32), PADDING)
     groups = group(columns, (2**31, 2**31, 4))
     numbers = groups.numbers_by_slot()

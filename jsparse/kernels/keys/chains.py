@@ -16,12 +16,13 @@ from jax import Array, lax
 from jsparse._core.aliases import PyTree, SameArray
 from jsparse._core.dependencies import after
 from jsparse._core.indexing import PADDING, in_range, read_rows, take_rows, write_rows
+from jsparse._core.wide_integers import multiply_high
 from jsparse.kernels.group.kernel import group
 
 # The columns of `entries`, after the key's two words.
 NEXT, LAST_SEEN = 2, 3
 MOST_COUNT = np.uint32(0xFFFF)
-# The native kernels count their own results, which takes XLA on a CPU as long as some of them.
+# The kernels return their own counts, because XLA is slow to sum a vector on a CPU.
 COUNT = jax.ShapeDtypeStruct((), np.int32)
 
 
@@ -59,13 +60,7 @@ def count_buckets(rows: int) -> int:
 
 
 def buckets_of(keys: SameArray, num_buckets: int) -> SameArray:
-    """The high word of `hash * num_buckets`, from halves, since there may be no 64-bit product."""
-    half, low_half = np.uint32(16), np.uint32(0xFFFF)
-    hashes, factor = hashed(keys, Salt.BUCKET), np.uint32(num_buckets)
-    high, low = hashes >> half, hashes & low_half
-    first = high * (factor & low_half) + (low * (factor & low_half) >> half)
-    second = low * (factor >> half) + (first & low_half)
-    return (high * (factor >> half) + (first >> half) + (second >> half)).astype(np.int32)
+    return multiply_high(hashed(keys, Salt.BUCKET), num_buckets).astype(np.int32)
 
 
 def types_of(tree: PyTree) -> PyTree:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import Shaped
+from jsparse._core.capacity import true_positions
 from jsparse._core.indexing import PADDING, read_rows, take_rows, write_rows
 from jsparse._core.keys import is_key
 from jsparse.kernels.keys.chains import (
@@ -104,9 +105,7 @@ def _victims(
     stripe, turn, place = jnp.indices((_STRIPES, most_turns, _RUN), np.int32).reshape(3, -1)
     rows = (stripe * all_turns + (room.hand + turn) % all_turns) * _RUN + place
     staleness = jnp.where((turn < turns) & (rows < room.size), _staleness(chains, rows, clock), 0)
-    is_victim = _largest(staleness, wanted)
-    numbers = jnp.where(is_victim, jnp.cumsum(is_victim, dtype=np.int32) - 1, PADDING)
-    return write_rows(jnp.full(slots, PADDING, np.int32), numbers, rows), turns
+    return take_rows(rows, true_positions(_largest(staleness, wanted), slots), PADDING), turns
 
 
 def _with_xla(
