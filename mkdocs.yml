@@ -31,6 +31,7 @@ nav:
   - sampling.md
   - sharding.md
   - input.md
+  - graphs.md
   - linear-algebra.md
   - tensorflow.md
   - examples.md

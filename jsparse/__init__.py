@@ -1,6 +1,6 @@
 """Differentiable sparse operations for JAX."""
 
-from jsparse import _released, io, tables, train
+from jsparse import _released, graph, io, tables, train
 from jsparse._core.implementation import use_implementation
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
@@ -142,6 +142,7 @@ __all__ = [
     "from_dense",
     "gather",
     "grad",
+    "graph",
     "io",
     "learned_unigram_candidate_sampler",
     "log_uniform_candidate_sampler",

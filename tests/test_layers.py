@@ -14,6 +14,7 @@ LAYERS = [
     "keras",
     "nnx",
     "tables",
+    "graph",
     "train",
     "io",
     "autodiff",

@@ -18,6 +18,7 @@ import jsparse
 LISTING = Path(__file__).with_name("public_api.txt")
 MODULES = [
     "jsparse",
+    "jsparse.graph",
     "jsparse.io",
     "jsparse.sets",
     "jsparse.tables",
