@@ -5,7 +5,7 @@ from jsparse._core.implementation import use_implementation
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
 from jsparse.autodiff import Explanation, explain, grad, value_and_grad
-from jsparse.kernels.shared.backends import show_config
+from jsparse.kernels.shared.backends import native_call_checks, show_config
 from jsparse.ops import (
     Candidates,
     Unigrams,
@@ -153,6 +153,7 @@ __all__ = [
     "maximum",
     "merge",
     "minimum",
+    "native_call_checks",
     "nce_loss",
     "normalize_adjacency",
     "plan_matmul",

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.checks import as_size, require_choice
+from jsparse._core.dimensions import exceeds
 from jsparse._core.failures import OnError, guard
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
 from jsparse._core.known_patterns import is_under_jit, keeps_patterns
@@ -24,7 +25,7 @@ _FEW_SLOTS = 2**12
 
 def require_countable(slots: int) -> None:
     """The kernels number slots with int32."""
-    if slots > MOST_SLOTS:
+    if exceeds(slots, MOST_SLOTS):
         raise ValueError(
             f"An op takes fewer than 2**31 - 1 slots, but got {slots}. Split the input."
         )

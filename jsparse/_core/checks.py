@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import AnyArray, ArrayLike, AxisOrAxes, DTypeLike
+from jsparse._core.dimensions import as_length, exceeds, is_symbolic
 from jsparse._core.indexing import (
     all_in_range,
     as_array,
@@ -150,13 +151,13 @@ def require_held(numbers: ArrayLike, dtype: DTypeLike, name: str) -> None:
 def as_size(value: SupportsIndex, name: str) -> int:
     """A static, non-negative integer."""
     try:
-        size = operator.index(value)
+        size = as_length(value)
     except TypeError:
         raise TypeError(
             f"`{name}` must be an integer that is known outside jit, but is {value!r}. Pass a "
             "Python integer, or mark the argument as static."
         ) from None
-    if size < 0:
+    if exceeds(0, size):
         raise ValueError(f"`{name}` is {size}, but may not be negative.")
     return size
 
@@ -188,7 +189,7 @@ def as_ids(data: ArrayLike, bound: int, name: str, limit: str) -> Array:
     A too-large id raises if it is concrete. If it is traced, checkify can report it.
     """
     ids = as_indices(data, name)
-    if not is_concrete(data):
+    if not is_concrete(data) or is_symbolic(bound):
         return _shown_to_checkify(ids, True, bound)
     _refuse_large_ids(np.asarray(data), bound, name, limit)
     return ids
@@ -197,7 +198,7 @@ def as_ids(data: ArrayLike, bound: int, name: str, limit: str) -> Array:
 def ids_of(tensor: SparseTensor, bound: int, name: str, limit: str) -> Array:
     """Like `as_ids`, for the values of a tensor. Its padding may hold anything."""
     ids = as_indices(tensor.values, f"{name}.values")
-    if not is_concrete(tensor.values, tensor.indices):
+    if not is_concrete(tensor.values, tensor.indices) or is_symbolic(bound):
         return _shown_to_checkify(ids, tensor.entry_mask(), bound)
     host = np.asarray(tensor.values)
     if host.size and host.max() >= bound:
@@ -216,7 +217,7 @@ def _refuse_large_ids(ids: np.ndarray, bound: int, name: str, limit: str) -> Non
 
 def _shown_to_checkify(ids: Array, counted: AnyArray | bool, bound: int) -> Array:
     """Looks the largest id up in a table of width zero, which compiles to nothing."""
-    if not 0 < bound <= np.iinfo(ids.dtype).max:
+    if is_symbolic(bound) or not 0 < bound <= np.iinfo(ids.dtype).max:
         return ids
 
     def zero(largest: Array) -> Array:

@@ -21,12 +21,12 @@ def use_implementation(
     It overrides the `JSPARSE_IMPLEMENTATION` variable, and an op's own `implementation=`
     overrides it. None changes nothing. Where "native" cannot run, the op raises and says why.
     "pallas" is "xla" but for the optimisers' row update, which is a kernel for TPUs that no TPU has
-    run yet. Other devices interpret it, slowly.
+    run yet. Other devices interpret it, slowly. Under `jax.export` the default is "xla".
 
     Examples:
-        >>> with jsparse.use_implementation("xla"):  # Portable, so it can be exported.
-        ...     total = jax.jit(lambda x: jsparse.segment_sum(x, [0, 0], 1))
-        ...     exported = jax.export.export(total, platforms=["cpu", "tpu"])(jnp.ones(2))
+        >>> with jsparse.use_implementation("xla"):
+        ...     print(jsparse.segment_sum([1.0, 2.0], [0, 0]))
+        [3.]
     """
     if implementation is None:
         return contextlib.nullcontext()

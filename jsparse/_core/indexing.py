@@ -1,6 +1,7 @@
 """Index arrays: converting them without loss, and reading rows with padding as zeros."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import cast
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, SameArray, Scalar, Shape
+from jsparse._core.dimensions import exceeds, is_symbolic
 from jsparse._core.keys import KEYS_NEED_ROWS, HostKeys
 
 PADDING = -1
@@ -127,13 +129,14 @@ def as_indices(data: ArrayLike, name: str, on_host: bool = False) -> Array:
 
 def in_range(ids: SameArray, bound: int) -> SameArray:
     """`0 <= ids < bound`, also for a bound that the ids' dtype cannot hold."""
-    return ids >= 0 if bound > np.iinfo(ids.dtype).max else (ids >= 0) & (ids < bound)
+    return ids >= 0 if exceeds(bound, np.iinfo(ids.dtype).max) else (ids >= 0) & (ids < bound)
 
 
 def all_in_range(indices: SameArray, shape: Shape) -> SameArray:
     """For `[slots, rank]` coordinates, which slots lie inside `shape`."""
     if not shape:
-        return cast(SameArray, np.ones(indices.shape[:-1], bool))
+        numpy = jnp if is_symbolic(*indices.shape) else np
+        return cast(SameArray, numpy.ones(indices.shape[:-1], bool))
     inside = in_range(indices[..., 0], shape[0])
     for axis in range(1, len(shape)):
         inside = inside & in_range(indices[..., axis], shape[axis])
@@ -148,7 +151,8 @@ def along_rows(vector: Array, like: Array) -> Array:
 def read_rows(x: Array, ids: Array) -> Array:
     """`x[ids]`, with some row or other for an id out of range."""
     # Clipped beforehand, so that checkify does not take padding for a mistake.
-    ids = jnp.clip(ids, 0, min(len(x) - 1, np.iinfo(ids.dtype).max))
+    last, largest = x.shape[0] - 1, np.iinfo(ids.dtype).max
+    ids = jnp.clip(ids, 0, largest if exceeds(last, largest) else last)
     return x.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -162,7 +166,7 @@ def take_rows(x: Array, ids: Array, fill: Scalar = 0) -> Array:
 
 def with_distinct_padding(ids: Array) -> Array:
     """Gives each negative id a value of its own, so that a scatter's `unique_indices` is true."""
-    return jnp.where(ids < 0, PADDING - jnp.arange(len(ids), dtype=ids.dtype), ids)
+    return jnp.where(ids < 0, PADDING - jnp.arange(ids.shape[0], dtype=ids.dtype), ids)
 
 
 def write_rows(x: Array, ids: Array, rows: Array) -> Array:
@@ -173,8 +177,8 @@ def write_rows(x: Array, ids: Array, rows: Array) -> Array:
 
 def flatten_coordinates(indices: Array, shape: Shape) -> Array:
     """Row-major positions of `[slots, rank]` coordinates; -1 for padding."""
-    size = int(np.prod(shape, dtype=object))
-    if size - 1 > np.iinfo(indices.dtype).max:
+    size = math.prod(shape)
+    if exceeds(size - 1, np.iinfo(indices.dtype).max):
         raise ValueError(
             f"The {size} positions of shape {shape} do not fit in {indices.dtype}. Use a smaller "
             "batch, or int64 indices with jax.config.update('jax_enable_x64', True)."

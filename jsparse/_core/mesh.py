@@ -62,7 +62,7 @@ def split_as(x: Array, *dimensions: MeshAxes) -> Array:
 def split_like(x: Array, model: Array) -> Array:
     """Splits the rows of `x` as those of `model`, if their number allows it."""
     mesh, axes = explicit_mesh(x), axes_of(model)[0]
-    return split_as(x, () if not mesh or len(x) % count_shards(mesh, axes) else axes)
+    return split_as(x, () if not mesh or x.shape[0] % count_shards(mesh, axes) else axes)
 
 
 def gathered_for(table: PyTree, slots: Array) -> Array:

@@ -278,8 +278,11 @@ class TreePrimitive:
         **params: Any,
     ) -> Sequence[ir.Value]:
         types = cast(Sequence[ShapedArray], ctx.avals_in)
+        is_exported = ctx.module_context.lowering_parameters.for_export
+        if is_exported:  # The model may run where there is no jsparse.
+            implementation = implementation or "xla"
         chosen = self._choose(platform, implementation, types)
-        if self._exported and ctx.module_context.lowering_parameters.for_export:
+        if is_exported and self._exported:
             chosen = self._exported
         version = functools.partial(chosen, platform)
 

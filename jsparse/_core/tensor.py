@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, overload
@@ -14,6 +13,7 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from jsparse._core.aliases import AnyArray, ArrayLike, DTypeLike, PyTree, Scalar, ScipyMatrix, Shape
+from jsparse._core.dimensions import as_length, exceeds
 from jsparse._core.indexing import (
     PADDING,
     all_in_range,
@@ -87,7 +87,7 @@ class SparseTensor:
                 f"`indices` has shape {checked.shape}, but dense_shape {shape} needs "
                 f"[capacity, {len(shape)}]: one row of coordinates for each value."
             )
-        check_values(values, (len(checked),))
+        check_values(values, checked.shape[:1])
         if is_host_data:
             _check_coordinates(np.asarray(indices), shape)
         self._assign(checked, values, shape, None)
@@ -474,7 +474,7 @@ def holds_strings(values: object) -> bool:
 def as_lengths(shape: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
     """A static tuple of integers."""
     try:
-        return tuple(map(operator.index, shape))
+        return tuple(map(as_length, shape))
     except TypeError:
         raise TypeError(
             f"`{name}` must be a sequence of integers that are known outside jit, but is "
@@ -485,14 +485,14 @@ def as_lengths(shape: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
 def as_shape(shape: Iterable[SupportsIndex], name: str = "dense_shape") -> Shape:
     """A static tuple of lengths."""
     lengths = as_lengths(shape, name)
-    if any(length < 0 for length in lengths):
+    if any(exceeds(0, length) for length in lengths):
         raise ValueError(f"`{name}` is {lengths}, but no length may be negative.")
     return lengths
 
 
 def _check_coordinates(indices: np.ndarray, shape: Shape) -> None:
     for axis, length in enumerate(shape):
-        if len(indices) and (largest := int(indices[:, axis].max())) >= length:
+        if len(indices) and exceeds(largest := int(indices[:, axis].max()), length - 1):
             raise ValueError(
                 f"`indices` holds {largest} on axis {axis}, but dense_shape {shape} allows less "
                 f"than {length}. Enlarge dense_shape, or write padding as -1."
@@ -500,7 +500,8 @@ def _check_coordinates(indices: np.ndarray, shape: Shape) -> None:
 
 
 def _slots_of_padded(ids: Array, numpy: ModuleType) -> tuple[Array, Array]:
-    positions = numpy.stack(list(numpy.indices(ids.shape, ids.dtype)), axis=-1)
+    axes = (numpy.arange(length, dtype=ids.dtype) for length in ids.shape)
+    positions = numpy.stack(numpy.meshgrid(*axes, indexing="ij"), axis=-1)
     indices = numpy.where(ids[..., None] >= 0, positions, PADDING)
     return indices.reshape(ids.size, ids.ndim), ids.reshape(ids.size)
 

@@ -1,6 +1,7 @@
 """Looks several features up in one stack of tables, with one kernel call."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import cast
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import Shape
+from jsparse._core.dimensions import is_symbolic
 from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates
 from jsparse._core.mesh import split_like, whole
 from jsparse._core.tensor import SparseTensor
@@ -60,9 +62,10 @@ def look_up(stack: Stack, table: Table, features: Sequence[Feature], combiner: s
     They are the columns of one `[batch, columns * width]` array, so that XLA drops the splitting
     when the model concatenates them again.
     """
+    features = list(map(_as_tensor_if_symbolic, features))
     batch, width = features[0].shape[0], table.shape[1]
     counts = [math.prod(x.shape[1:]) for x in features]
-    firsts, columns = np.cumsum([0, *counts]).tolist(), sum(counts)
+    firsts, columns = itertools.accumulate(counts, initial=0), sum(counts)
     is_weighted = any(x.weights is not None for x in features)
     dtype = accumulator_dtype(table.dtype) if is_weighted else None
     placed = list(zip(whole(list(features)), firsts, strict=False))
@@ -87,6 +90,14 @@ def look_up(stack: Stack, table: Table, features: Sequence[Feature], combiner: s
         split_like(result.reshape(*x.shape, width), x.array)
         for result, x in zip(results, features, strict=True)
     ]
+
+
+def _as_tensor_if_symbolic(feature: Feature) -> Feature:
+    """The slots of an array's example are numbered while tracing, so their number must be known."""
+    if feature.is_sparse or not is_symbolic(*feature.array.shape[1:]):
+        return feature
+    ids, weights = SparseTensor.from_padded(feature.array), jax.tree.map(jnp.ravel, feature.weights)
+    return dataclasses.replace(feature, ids=ids, weights=weights)
 
 
 # For each slot: its row in the stack, its row in the result, and its weight.
@@ -123,7 +134,7 @@ def _dense_slots(
         bags += [first + slot // feature.bag_length for slot in range(ids[-1].shape[1])]
     with jax.numpy_dtype_promotion("standard"):
         rows = stack.rows_of(jnp.concatenate(ids, axis=1), np.array([tables], int))
-    examples = jnp.arange(len(rows), dtype=np.int32)[:, None]
+    examples = jnp.arange(rows.shape[0], dtype=np.int32)[:, None]
     return (
         rows.ravel(),
         (examples * columns + np.array([bags], np.int32)).ravel(),

@@ -93,7 +93,7 @@ class KeyShards:
     @functools.partial(jax.jit, static_argnums=0)
     def find(self, state: KeyState, keys: Array) -> Array:
         """The rows of `[slots, 2]` keys, which are whole on every device."""
-        if not len(keys):
+        if keys.shape[0] == 0:
             return jnp.zeros(0, np.int32)
         return self._on_shards(lambda x, keys: self._joined(find(x.chains, keys)), P(), state, keys)
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import Shaped
 from jsparse._core.capacity import require_countable
+from jsparse._core.dimensions import is_symbolic
 from jsparse._core.indexing import PADDING, in_range, take_rows
 from jsparse.kernels.group.kernel import sort_scratch
 from jsparse.kernels.shared.backends import call_native
@@ -25,7 +26,7 @@ class CompressedRows(NamedTuple):
 
 def compress(rows: Array, cols: Array, num_rows: int, num_cols: int) -> CompressedRows:
     """The compressed rows of the entries `(rows[k], cols[k])` that lie in range."""
-    require_countable(len(rows))
+    require_countable(rows.shape[0])
     return _kernel(rows, cols, num_rows=num_rows, num_cols=num_cols)
 
 
@@ -38,7 +39,7 @@ def _with_xla(
     platform: str, rows: Array, cols: Array, *, num_rows: int, num_cols: int
 ) -> CompressedRows:
     rows = jnp.where(in_range(rows, num_rows) & in_range(cols, num_cols), rows, num_rows)
-    rows, slots = lax.sort([rows, jnp.arange(len(rows), dtype=np.int32)], num_keys=1)
+    rows, slots = lax.sort([rows, jnp.arange(rows.shape[0], dtype=np.int32)], num_keys=1)
     slots = jnp.where(rows < num_rows, slots, PADDING)
     counts = jnp.zeros(num_rows + 1, np.int32).at[rows].add(1, indices_are_sorted=True)
     offsets = jnp.cumsum(counts, dtype=np.int32) - counts
@@ -48,10 +49,10 @@ def _with_xla(
 def compress_natively(
     platform: str, rows: Array, cols: Array, *, num_rows: int, num_cols: int
 ) -> CompressedRows:
-    if len(rows) == 0:
+    if rows.shape[0] == 0 or is_symbolic(num_cols):
         return _with_xla(platform, rows, cols, num_rows=num_rows, num_cols=num_cols)
     types = _result_types(rows, cols, num_rows=num_rows, num_cols=num_cols)
-    results = [*jax.tree.leaves(types), *sort_scratch(platform, len(rows), other_work=num_rows)]
+    results = [*jax.tree.leaves(types), *sort_scratch(platform, rows.shape[0], other_work=num_rows)]
     compressed = call_native(platform, "compress", results, rows, cols, num_cols=np.int64(num_cols))
     return CompressedRows(*compressed[: len(types)])
 

@@ -1,15 +1,16 @@
 """Sort and group: orders coordinates and finds the runs of equal ones."""
 
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim, min_dim
 
 from jsparse._core.aliases import DTypeLike, Shape, Shaped
 from jsparse._core.capacity import require_countable
+from jsparse._core.dimensions import ceil_div, is_symbolic
 from jsparse._core.indexing import PADDING, all_in_range, read_rows, take_rows, write_rows
 from jsparse.kernels.shared.backends import call_native
 from jsparse.kernels.shared.kernel import Kernel
@@ -44,15 +45,18 @@ class Groups(NamedTuple):
         return jnp.empty_like(self.numbers).at[self.order].set(self.numbers, unique_indices=True)
 
     def _slots_at(self, positions: Array) -> Array:
-        is_group = jnp.arange(len(positions), dtype=np.int32) < self.size
+        is_group = jnp.arange(positions.shape[0], dtype=np.int32) < self.size
         return take_rows(self.order, jnp.where(is_group, positions, PADDING), PADDING)
 
 
 def group(keys: Array, bounds: Shape) -> Groups:
     """Groups `[slots, columns]` coordinates. A slot with one outside `bounds` is padding."""
-    require_countable(len(keys))
+    require_countable(keys.shape[0])
     if not bounds:  # All coordinates of rank 0 are equal.
-        return group(jnp.zeros((len(keys), 1), keys.dtype), (1,))._replace(keys=keys)
+        return group(jnp.zeros((keys.shape[0], 1), keys.dtype), (1,))._replace(keys=keys)
+    if is_symbolic(*bounds):  # The sort must know its number of bits, so it takes them all.
+        keys = jnp.where(all_in_range(keys, bounds)[:, None], keys, PADDING)
+        bounds = tuple(np.iinfo(keys.dtype).max if is_symbolic(x) else x for x in bounds)
     return _kernel(keys, bounds=native_bounds(bounds, keys.dtype))
 
 
@@ -76,8 +80,8 @@ def sort_scratch(platform: str, slots: int, other_work: int = 0) -> list[jax.Sha
     if platform != "cuda":
         return []
     # `sorter.cuh` starts a block for each 1,032 further bytes.
-    blocks = min(math.ceil(max(slots, other_work) / _SLOTS_PER_BLOCK), _MOST_BLOCKS)
-    return [jax.ShapeDtypeStruct((2, slots + math.ceil(blocks * 1032 / 16), 2), np.uint32)]
+    blocks = min_dim(ceil_div(max_dim(slots, other_work), _SLOTS_PER_BLOCK), _MOST_BLOCKS)
+    return [jax.ShapeDtypeStruct((2, slots + ceil_div(blocks * 1032, 16), 2), np.uint32)]
 
 
 def _result_types(keys: Shaped, *, bounds: Shape) -> Groups:
@@ -105,7 +109,7 @@ def _sort_words(keys: Array, bounds: Shape) -> list[Array]:
 
 def _sort(platform: str, keys: Array, bounds: Shape) -> tuple[Array, Array]:
     """The stable order of keys whose padding is -1, and the keys in that order."""
-    words, positions = _sort_words(keys, bounds), jnp.arange(len(keys), dtype=np.int32)
+    words, positions = _sort_words(keys, bounds), jnp.arange(keys.shape[0], dtype=np.int32)
     if platform == "cuda":  # XLA's radix sort takes one key. More would get its bitonic sort.
         top, order = lax.sort([words[0], positions], num_keys=1)
         for word in words[1:]:
@@ -116,7 +120,7 @@ def _sort(platform: str, keys: Array, bounds: Shape) -> tuple[Array, Array]:
 
 
 def group_with_xla(platform: str, keys: Array, *, bounds: Shape) -> Groups:
-    slots = len(keys)
+    slots = keys.shape[0]
     positions = jnp.arange(slots, dtype=np.int32)
     keys = jnp.where(all_in_range(keys, bounds)[:, None], keys, PADDING)
     order, keys = _sort(platform, keys, bounds)
@@ -129,10 +133,10 @@ def group_with_xla(platform: str, keys: Array, *, bounds: Shape) -> Groups:
 
 
 def group_natively(platform: str, keys: Array, *, bounds: Shape) -> Groups:
-    if len(keys) == 0 or len(bounds) > MOST_NATIVE_COLUMNS:
+    if keys.shape[0] == 0 or len(bounds) > MOST_NATIVE_COLUMNS:
         return group_with_xla(platform, keys, bounds=bounds)
     types = jax.tree.leaves(_result_types(keys, bounds=bounds))
-    results = [*types, *sort_scratch(platform, len(keys))]
+    results = [*types, *sort_scratch(platform, keys.shape[0])]
     groups = call_native(platform, "group", results, keys, bounds=np.array(bounds, np.int64))
     return Groups(*groups[: len(types)])
 

@@ -27,9 +27,9 @@ def sum_dtype(dtype: np.dtype, combiner: str) -> np.dtype:
 
 def totals_of(sums: Array, bags: Array, weights: Array | None, combiner: str) -> Array:
     """Each bag's total of weights, or of their squares."""
-    num_bags, dtype = len(sums), sums.dtype
+    num_bags, dtype = sums.shape[0], sums.dtype
     if weights is None:
-        terms = jnp.ones(len(bags), jnp.finfo(dtype).dtype)
+        terms = jnp.ones(bags.shape[0], jnp.finfo(dtype).dtype)
     else:  # Padding may hold NaN, which the square's derivative would spread.
         terms = jnp.where(in_range(bags, num_bags), weights.astype(dtype), 0)
     return sum_by_row(terms if combiner == "mean" else terms * terms, bags, num_bags)

@@ -14,6 +14,7 @@ from jax import Array
 
 from jsparse._core.aliases import Shape, Shaped
 from jsparse._core.capacity import require_countable
+from jsparse._core.dimensions import is_symbolic
 from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range
 from jsparse._core.mesh import explicit_mesh
 from jsparse.kernels.pool.combiners import Combiner, divided, sum_dtype, totals_of
@@ -94,6 +95,8 @@ def _with_xla(platform: str, table: Array, bags: Bags, *, shape: Shape, combiner
 
 
 def _natively(platform: str, table: Array, bags: Bags, *, shape: Shape, combiner: str) -> Pooled:
+    if is_symbolic(shape[1]):
+        return _in_steps(table, bags, shape=shape, combiner=combiner)
     rows, totals = pool_natively(
         *_result_types(table, bags, shape=shape, combiner=combiner),
         (bags.coordinates, bags.ids, bags.weights, table),

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import PyTree, Shaped
+from jsparse._core.dimensions import exceeds
 from jsparse._core.mesh import explicit_mesh
 from jsparse._core.primitive import TreePrimitive
 from jsparse.kernels.products.kernel import sddmm, spmm, spmm_kernel
@@ -30,7 +31,9 @@ def _jvp(operands: PyTree, tangents: PyTree, **params: PyTree) -> _Pair | None:
         return None
     is_plain = x.dtype == params["dtype"] in (np.float32, np.float64) and not params["is_rounded"]
     # With fewer entries, `x` is a table, whose rows `jsparse.grad` reads one by one.
-    reads_rows_often = pattern.capacity > 2 * max(len(x), params["num_rows"])
+    reads_rows_often = exceeds(
+        pattern.capacity, 2 * jax.core.max_dim(x.shape[0], params["num_rows"])
+    )
     if not (is_plain and reads_rows_often and x.size and params["num_rows"]):
         return None
     tangent = _tangent((of_weights, of_x), weights, x, pattern, num_rows=params["num_rows"])
@@ -67,7 +70,7 @@ spmm_kernel.define_special_derivative(_jvp)
 def _one_by_one(
     cotangent: Array, weights: Array, x: Array, pattern: Pattern, *, used: Sequence[bool]
 ) -> _Pair:
-    return sddmm(cotangent, x, pattern), spmm(weights, cotangent, pattern.transposed(), len(x))
+    return sddmm(cotangent, x, pattern), spmm(weights, cotangent, pattern.transposed(), x.shape[0])
 
 
 def _gradient_types(

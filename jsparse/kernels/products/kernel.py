@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import DTypeLike, PyTree
 from jsparse._core.capacity import require_countable
+from jsparse._core.dimensions import exceeds
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.mesh import MeshAxes, axes_of, split_as
 from jsparse.kernels.compress.kernel import CompressedRows
@@ -103,7 +104,7 @@ def _fold_side(
     if ids is None and x_batched:
         return lax.collapse(x, 0, 2), None
     if ids is None:
-        return x, jnp.tile(jnp.arange(len(x), dtype=np.int32), size)
+        return x, jnp.tile(jnp.arange(x.shape[0], dtype=np.int32), size)
     ids = _with_batch(ids, ids_batched, size)
     if x_batched:
         return lax.collapse(x, 0, 2), fold_batch(ids, x.shape[1])
@@ -123,7 +124,7 @@ def _batch_spmm(
     (weights, x, pattern), (weights_batched, x_batched, in_pattern) = operands, batched
     shares_matrix = not weights_batched and not any(jax.tree.leaves(in_pattern))
     # Wider rows are cheaper than more entries.
-    if shares_matrix and pattern.capacity >= x.shape[1]:
+    if shares_matrix and exceeds(pattern.capacity + 1, x.shape[1]):
         wide = spmm(weights, jnp.moveaxis(x, 0, 1), pattern, num_rows, dtype, row_axes, is_rounded)
         return jnp.moveaxis(wide, 1, 0)
     if weights is not None:

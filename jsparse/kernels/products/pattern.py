@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.dimensions import exceeds
 from jsparse._core.indexing import PADDING, in_range
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.shared.chunks import Chunk
@@ -55,10 +56,11 @@ class Pattern(NamedTuple):
 
 def fold_batch(ids: Array, bound: int) -> Array:
     """Turns `[batch, slots]` ids below `bound` into ids of the `batch * bound` stacked rows."""
-    if len(ids) * bound - 1 > np.iinfo(ids.dtype).max:
+    size = ids.shape[0]
+    if exceeds(size * bound - 1, np.iinfo(ids.dtype).max):
         raise ValueError(
-            f"A batch of {len(ids)} times {bound} rows does not fit in {ids.dtype}. Map a smaller "
+            f"A batch of {size} times {bound} rows does not fit in {ids.dtype}. Map a smaller "
             "batch, or use int64 indices with jax.config.update('jax_enable_x64', True)."
         )
-    firsts = jnp.arange(len(ids), dtype=ids.dtype)[:, None] * bound
+    firsts = jnp.arange(size, dtype=ids.dtype)[:, None] * bound
     return jnp.where(in_range(ids, bound), ids + firsts, PADDING).reshape(ids.size)

@@ -19,7 +19,7 @@ def sddmm_with_xla(platform: str, a: Array, b: Array, pattern: Pattern) -> Array
         return out
 
     def fill_chunk(out: Array, chunk: Chunk) -> Array:
-        rows, cols, is_entry = pattern.in_chunk(chunk, len(a), len(b))
+        rows, cols, is_entry = pattern.in_chunk(chunk, a.shape[0], b.shape[0])
         left, right = read_rows(*kept_narrow(a, rows)), read_rows(*kept_narrow(b, cols))
         products = left.astype(out.dtype) * right.astype(out.dtype)
         dots = products.sum(axis=tuple(range(1, b.ndim)), dtype=out.dtype)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import DTypeLike, Shaped
+from jsparse._core.dimensions import exceeds
 from jsparse._core.indexing import accumulator_dtype
 from jsparse._core.mesh import (
     MeshAxes,
@@ -114,7 +115,7 @@ def sharded_spmm(
 
 def _split_sddmm(a: Shaped, b: Shaped, pattern: Pattern) -> _Split:
     """Where the two collide, the shorter one gives way."""
-    if a.shape[0] >= b.shape[0]:
+    if not exceeds(b.shape[0], a.shape[0]):
         return _choose_split(pattern, axes_of(a)[0], b)
     cols, rows, slots, width = _choose_split(pattern.transposed(), axes_of(b)[0], a)
     return _Split(rows, cols, slots, width)

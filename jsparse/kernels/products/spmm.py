@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import DTypeLike
 from jsparse._core.dependencies import kept_narrow
+from jsparse._core.dimensions import ceil_div, exceeds, is_symbolic
 from jsparse._core.indexing import (
     PADDING,
     accumulator_dtype,
@@ -49,7 +50,7 @@ def spmm_with_xla(
         return _gather(weights, x, pattern.spelled_out()[1], is_rounded).astype(dtype)
 
     def add_chunk(out: Array, chunk: Chunk) -> Array:
-        rows, cols, is_entry = pattern.in_chunk(chunk, num_rows, len(x))
+        rows, cols, is_entry = pattern.in_chunk(chunk, num_rows, x.shape[0])
         terms = chunk.of(x) if pattern.cols is None else read_rows(*kept_narrow(x, cols))
         terms = _rounded(terms) if is_rounded else terms.astype(accumulator)
         if weights is not None:
@@ -73,7 +74,7 @@ def _gather(weights: Array | None, x: Array, cols: Array, is_rounded: bool) -> A
     rows = _rounded(rows) if is_rounded else rows
     if weights is None:
         return rows
-    weights = jnp.where(in_range(cols, len(x)), weights, 0)
+    weights = jnp.where(in_range(cols, x.shape[0]), weights, 0)
     return rows.astype(weights.dtype) * along_rows(weights, rows)
 
 
@@ -94,10 +95,10 @@ def spmm_natively(
         return spmm_with_xla(
             platform, weights, x, pattern, num_rows=num_rows, dtype=dtype, is_rounded=is_rounded
         )
-    is_narrow = math.prod(x.shape[1:]) <= _WIDEST_NARROW
+    is_narrow = exceeds(_WIDEST_NARROW + 1, math.prod(x.shape[1:]))
     if is_rounded and (platform != "cpu" or is_narrow):  # These kernels cannot round.
         terms = take_rows(x, pattern.spelled_out()[1]).astype(jnp.bfloat16)
-        x, pattern, is_rounded = terms, pattern.on_gathered_rows(len(x)), False
+        x, pattern, is_rounded = terms, pattern.on_gathered_rows(x.shape[0]), False
     compressed = pattern.by_row
     if compressed is None and platform == "cpu" and is_narrow:
         return _scatter_narrow(weights, x, pattern, num_rows).astype(dtype)
@@ -106,7 +107,7 @@ def spmm_natively(
         rows, cols = pattern.spelled_out()
         if platform == "cpu":
             return pool_natively(out, None, (rows, cols, weights, x), is_rounded=is_rounded)[0]
-        compressed = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=len(x))
+        compressed = compress_natively(platform, rows, cols, num_rows=num_rows, num_cols=x.shape[0])
     long_row, partials = plan_long_rows(platform, pattern.capacity, x)
     options: dict[str, Any] = {"piece_length": long_row}
     if platform == "cpu":
@@ -135,7 +136,7 @@ def pool_natively(
     is_rounded: bool = False,
 ) -> Sequence[Array]:
     """The CPU's sums straight from coordinates, ids, weights and `x`; see `pool.cc`."""
-    results = [out, totals or jax.ShapeDtypeStruct((0,), np.float32)]
+    results = [out, jax.ShapeDtypeStruct((0,), np.float32) if totals is None else totals]
     numbers: dict[str, Any] = {"length": np.int64(length), "combiner": np.int64(combiner)}
     return call_native("cpu", "pool", results, *operands, **numbers, is_rounded=is_rounded)
 
@@ -144,8 +145,8 @@ def plan_long_rows(platform: str, slots: int, x: Array) -> tuple[np.int64, jax.S
     """The length of the pieces of long rows, and room for their sums; see `row_sums.h`."""
     length = LONG_ROW
     if platform == "cuda":  # A GPU needs thousands of pieces to be busy, and waits for the longest.
-        length = 64 if slots < 2**20 else 128 if slots < 2**22 else 256
-    shape = (2 * math.ceil(slots / length), math.prod(x.shape[1:]))
+        length = 256 if exceeds(slots, 2**22 - 1) else 128 if exceeds(slots, 2**20 - 1) else 64
+    shape = (2 * ceil_div(slots, length), math.prod(x.shape[1:]))
     return np.int64(length), jax.ShapeDtypeStruct(shape, accumulator_dtype(x.dtype))
 
 
@@ -153,8 +154,9 @@ def _scatter_narrow(weights: Array | None, x: Array, pattern: Pattern, num_rows:
     out = jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), accumulator_dtype(x.dtype))
     # Copies of the result must be cheap beside the entries. Their number depends on shapes alone,
     # so the order of the sums does not depend on the number of threads.
-    affordable = pattern.capacity // (2 * out.size)
-    chunks = 2 ** int(math.log2(max(1, min(8, affordable, pattern.capacity // 2**15))))
+    slots = pattern.capacity
+    slots, affordable = (0, 0) if is_symbolic(slots, out.size) else (slots, slots // (2 * out.size))
+    chunks = 2 ** int(math.log2(max(1, min(8, affordable, slots // 2**15))))
     per_chunk = 4 if affordable >= 4 * chunks and out.size <= 2**12 else 1
     copies = (chunks, per_chunk, out.size + THREAD_GAP if chunks * per_chunk > 1 else 0)
     results = [out, jax.ShapeDtypeStruct(copies, out.dtype)]

@@ -63,7 +63,7 @@ def _register(library: ctypes.CDLL, platform: str, kernel: str) -> str:
 
 
 def _register_all(_: object) -> None:
-    """A serialised executable calls handlers that this process has never lowered."""
+    """A serialised executable or export calls handlers that this process has never lowered."""
     for platform in NATIVE_PLATFORMS:
         if not isinstance(library := _load(platform), str):
             for kernel in (x for x in HANDLERS if hasattr(library, f"jsparse_{x}")):
@@ -72,6 +72,22 @@ def _register_all(_: object) -> None:
 
 # Not at our own import: a handler that XLA refuses would then fail every program's first JAX call.
 when_imported("jax.experimental.serialize_executable", _register_all)
+when_imported("flatbuffers", _register_all)  # `jax.export.deserialize` imports it.
+
+
+def native_call_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export` lets a model keep the native kernels.
+
+    Export it inside `use_implementation("native")`. Such a model runs only in a process that has
+    imported the same release of jsparse.
+
+    Examples:
+        >>> total = jax.jit(lambda x: jsparse.segment_sum(x, [0, 0], 1))
+        >>> export = jax.export.export(total, disabled_checks=jsparse.native_call_checks())
+        >>> with jsparse.use_implementation("native"):
+        ...     exported = export(jnp.ones(2))
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(f"jsparse_{x}") for x in HANDLERS]
 
 
 def _why_not_native(platform: str, implementation: str | None) -> str | None:

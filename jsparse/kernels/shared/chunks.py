@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim, min_dim
 
 Carry = TypeVar("Carry")
 
@@ -18,7 +19,7 @@ _FEWEST_ENTRIES = 16
 def chunk_length(platform: str, entries: int, width: int) -> int:
     """How many rows of `width` to work on at once."""
     elements = _CPU_ELEMENTS if platform == "cpu" else _ACCELERATOR_ELEMENTS
-    return min(entries, max(_FEWEST_ENTRIES, elements // width))
+    return min_dim(entries, max_dim(_FEWEST_ENTRIES, elements // width))
 
 
 class Chunk(NamedTuple):
@@ -61,5 +62,5 @@ def fold_chunks(
     if length == total:
         return visit(begin, carry)
     count = -((begin - end) // length)
-    stop = count.astype(np.int32) if isinstance(count, Array) else np.int32(count)
+    stop = np.int32(count) if isinstance(count, int) else jnp.asarray(count, np.int32)
     return lax.fori_loop(np.int32(0), stop, lambda i, c: visit(begin + i * length, c), carry)

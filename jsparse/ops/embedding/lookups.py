@@ -246,7 +246,7 @@ def _lookup_bags(
         pooled = pool_all(rows, bags, weights, num_bags, combiner)
     pooled = split_as(pooled)
     if default_id is not None:
-        is_empty = sum_by_row(jnp.ones(len(bags), np.float32), bags, num_bags) == 0
+        is_empty = sum_by_row(jnp.ones(bags.shape, np.float32), bags, num_bags) == 0
         defaults = _lookup(table, jnp.where(is_empty, default_id, PADDING), max_norm)
         pooled += defaults.astype(pooled.dtype)
     pooled = pooled.reshape(*batch, *table.shape[1:])

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, Scalar
 from jsparse._core.checks import as_dense, as_fill, as_ids, as_size
+from jsparse._core.dimensions import is_symbolic
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import (
     accumulator_dtype,
@@ -240,7 +241,7 @@ def segment_extreme(data: Array, ids: Array, count: int, largest: bool, empty: S
 @jax.jit
 def _filled(segments: Array, ids: Array, fill: Array) -> Array:
     """`fill` in place of the segments that no id names."""
-    sizes = sum_by_row(jnp.ones(ids.size, np.float32), ids.ravel(), len(segments))
+    sizes = sum_by_row(jnp.ones(ids.size, np.float32), ids.ravel(), segments.shape[0])
     return jnp.where(along_rows(sizes > 0, segments), segments, fill)
 
 
@@ -288,20 +289,32 @@ def _prod(data: Array, ids: Array, count: int) -> Array:
     """A scan over the sorted rows. It never divides, so every derivative holds at zeros."""
     if is_narrow_integer(data.dtype):
         data = data.astype(widened_dtype(data.dtype))
-    if len(data) == 0:
+    if data.shape[0] == 0:
         return jnp.ones((count, *data.shape[1:]), data.dtype)
     groups = group(ids[:, None], (count,))
     order = jnp.where(groups.numbers >= 0, groups.order, -1)
     factors = take_rows(data.astype(accumulator_dtype(data.dtype)), order, 1)
+    running = _running_products(groups.numbers, factors)
+    keys = groups.distinct_keys()[:, 0]
+    last = jnp.full(count + 1, -1, np.int32).at[jnp.where(keys >= 0, keys, count)]
+    return take_rows(running, last.set(groups.starts[1:] - 1)[:count], 1).astype(data.dtype)
+
+
+def _running_products(numbers: Array, factors: Array) -> Array:
+    """Each row times those before it that have the same number."""
 
     def multiply(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         is_same = along_rows(left[0] == right[0], left[1])
         return right[0], jnp.where(is_same, left[1], jnp.ones_like(left[1])) * right[1]
 
-    _, running = lax.associative_scan(multiply, (groups.numbers, factors))
-    keys = groups.distinct_keys()[:, 0]
-    last = jnp.full(count + 1, -1, np.int32).at[jnp.where(keys >= 0, keys, count)]
-    return take_rows(running, last.set(groups.starts[1:] - 1)[:count], 1).astype(data.dtype)
+    def doubled(power: Array, running: Array) -> Array:
+        earlier = jnp.arange(numbers.shape[0], dtype=np.int32) - (1 << power)
+        left = take_rows(numbers, earlier), take_rows(running, earlier, 1)
+        return multiply(left, (numbers, running))[1]
+
+    if is_symbolic(numbers.shape[0]):  # JAX's scan must know its length.
+        return lax.fori_loop(np.int32(0), np.int32(31), doubled, factors)
+    return lax.associative_scan(multiply, (numbers, factors))[1]
 
 
 def _shifted_exponentials(data: Array, ids: Array, count: int) -> tuple[Array, Array, Array]:

@@ -79,7 +79,7 @@ def product_shape(
     if left[-1] != right[-2:][0]:
         raise ValueError(f"{problem}: the inner lengths {left[-1]} and {right[-2:][0]} differ.")
     try:
-        batch = np.broadcast_shapes(left[:-2], right[:-2])
+        batch = jnp.broadcast_shapes(left[:-2], right[:-2])
     except ValueError:
         raise ValueError(f"{problem}: their batch dimensions do not broadcast.") from None
     return (*batch, *left[-2:-1], *right[1:][-1:])
@@ -210,7 +210,7 @@ def _sample(
 
 def _is_first_at_coordinate(tensor: SparseTensor) -> Array:
     def differs_from_previous(keys: Array) -> Array:
-        return (keys != jnp.roll(keys, 1, axis=0)).any(axis=1) | (jnp.arange(len(keys)) == 0)
+        return (keys != jnp.roll(keys, 1, axis=0)).any(axis=1) | (jnp.arange(keys.shape[0]) == 0)
 
     if is_known_sorted(tensor):
         return tensor.entry_mask() & differs_from_previous(tensor.indices)

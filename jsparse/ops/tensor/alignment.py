@@ -74,9 +74,9 @@ def _moved_if_needed(tensor: SparseTensor, ours: Array, shape: Shape) -> Array:
 
     def moved() -> Array:
         slots = _partners(whole(ours), shape, whole(theirs), tensor.shape)
-        return _moved(values, slots, len(ours))
+        return _moved(values, slots, ours.shape[0])
 
-    if len(ours) != len(theirs):
+    if ours.shape != theirs.shape:
         return placed_as(moved(), jax.typeof(ours[:, 0]))
     return lax.cond(
         _are_in_step(ours, shape, placed_as(theirs, jax.typeof(ours)), tensor.shape),
@@ -88,11 +88,11 @@ def _moved_if_needed(tensor: SparseTensor, ours: Array, shape: Shape) -> Array:
 @functools.partial(jax.jit, static_argnums=(1, 3))
 def _partners(ours: Array, our_shape: Shape, theirs: Array, their_shape: Shape) -> Array:
     """For each of their slots, ours at its coordinates, or -1. Duplicates pair off in turn."""
-    found = match(ours, theirs, tuple(map(min, our_shape, their_shape)))
-    sorted_places = jnp.arange(len(found.order), dtype=np.int32)
-    places = jnp.empty_like(sorted_places).at[found.order].set(sorted_places)[len(ours) :]
+    found = match(ours, theirs, tuple(map(jax.core.min_dim, our_shape, their_shape)))
+    sorted_places = jnp.arange(found.order.shape[0], dtype=np.int32)
+    places = jnp.empty_like(sorted_places).at[found.order].set(sorted_places)[ours.shape[0] :]
     turns = jnp.minimum(places - found.starts - found.counts, found.counts - 1)
-    queries = jnp.where(found.counts > 0, sorted_places[: len(theirs)], PADDING)
+    queries = jnp.where(found.counts > 0, sorted_places[: theirs.shape[0]], PADDING)
     return found.slots(queries, turns)
 
 

@@ -103,9 +103,9 @@ def match(keys: Array, queries: Array, bounds: Shape) -> Matches:
     groups = group(join_indices([keys, queries]), bounds)
     numbers = groups.numbers_by_slot()
     # The sort is stable, so a group's keys come before its queries.
-    at = jnp.zeros_like(numbers).at[numbers[: len(keys)]]
+    at = jnp.zeros_like(numbers).at[numbers[: keys.shape[0]]]
     sizes = at.add(1, mode="drop", wrap_negative_indices=False)
-    asked = numbers[len(keys) :]
+    asked = numbers[keys.shape[0] :]
     return Matches(groups.order, take_rows(groups.starts, asked), take_rows(sizes, asked))
 
 

@@ -1,0 +1,128 @@
+"""One exported model serves batches of any size, with or without jsparse."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+
+import jsparse
+from jsparse import SparseTensor, tables
+
+from helpers import assert_close, messy_tensor, random_values
+
+HEIGHT, WIDTH = 9, 6
+ITEMS = tables.TableConfig(HEIGHT, WIDTH, name="items")
+USERS = tables.TableConfig(5, WIDTH, combiner="sum", name="users", keyed=True)
+COLLECTION = tables.TableCollection(
+    {
+        "one": tables.FeatureConfig(ITEMS),
+        "bag": tables.FeatureConfig(ITEMS),
+        "tensor": tables.FeatureConfig(ITEMS),
+        "sequence": tables.FeatureConfig(ITEMS, max_sequence_length=3),
+        "user": tables.FeatureConfig(USERS),
+    }
+)
+# `b` is the batch, `n` the capacity, `l` a bag's length and `h` the table's height.
+SHAPES = {
+    "table": f"h, {WIDTH}",
+    "padded": "b, l",
+    "indices": "n, 2",
+    "ids": "n",
+    "weights": "n",
+    "data": f"n, {WIDTH}",
+    "x": f"b, {WIDTH}",
+}
+
+
+def inputs(rng, batch, capacity, length, height=HEIGHT):
+    slots = messy_tensor(rng, (batch, length), capacity - 1, padding=1)
+    return {
+        "table": random_values(rng, (height, WIDTH)),
+        "padded": rng.integers(-1, HEIGHT, (batch, length), np.int32),
+        "indices": slots.indices,
+        "ids": rng.integers(-1, HEIGHT, capacity, np.int32),
+        "weights": slots.values,
+        "data": random_values(rng, (capacity, WIDTH)),
+        "x": random_values(rng, (batch, WIDTH)),
+    }
+
+
+def lookups(table, padded, indices, ids, weights, **_):
+    bags = SparseTensor(indices, ids, padded.shape)
+    in_reverse = SparseTensor(indices[::-1], weights[::-1], padded.shape)
+    return [
+        jsparse.embedding_lookup(table, padded, max_norm=1.0),
+        jsparse.embedding_lookup_sparse(table, padded),
+        jsparse.embedding_lookup_sparse(table, SparseTensor.from_padded(padded), max_norm=1.0),
+        jsparse.embedding_lookup_sparse(table, bags, in_reverse, "sqrtn"),
+        jsparse.safe_embedding_lookup_sparse(table, bags, weights, default_id=1),
+        jax.vmap(lambda x: jsparse.embedding_lookup_sparse(table, x[None]))(padded),
+    ]
+
+
+def segments(table, indices, ids, data, x, **_):
+    names = ["sum", "mean", "sqrt_n", "max", "min", "prod", "logsumexp", "softmax"]
+    return [
+        *(getattr(jsparse, f"segment_{name}")(data, indices[:, 0], x.shape[0]) for name in names),
+        jsparse.segment_sum(data[:, 0], indices[:, 0], x.shape[0]),
+        jsparse.sparse_segment_mean(table, ids, indices[:, 0], x.shape[0]),
+    ]
+
+
+def products(table, indices, weights, x, **_):
+    a = SparseTensor(indices, weights, (x.shape[0], table.shape[0]))
+    return [
+        a @ table,
+        x.T @ a,
+        jsparse.prepare(a) @ table[:, 0],
+        a @ jnp.stack([table, 2 * table]),
+        jsparse.sampled_matmul(x, table, a, transpose_b=True).values,
+        jax.grad(lambda values: ((a.with_values(values) @ table) * x).sum())(weights),
+    ]
+
+
+def collection(padded, indices, ids, weights, **_):
+    stacks = COLLECTION.init(jax.random.key(0))
+    with jax.ensure_compile_time_eval():
+        keys, index = jsparse.io.as_keys([3, 1]), COLLECTION.init_index(jax.random.key(1))
+        index, *_ = COLLECTION.write_keyed(
+            index, "users", keys, np.ones((2, WIDTH)), COLLECTION.init(jax.random.key(0))
+        )
+    features = {
+        "one": padded[:, 0],
+        "bag": padded,
+        "tensor": SparseTensor(indices, ids, padded.shape),
+        "sequence": padded,
+        "user": jnp.stack([padded, 0 * padded], axis=-1).astype(np.uint32),
+    }
+    return COLLECTION.lookup(stacks, COLLECTION.find(index, features), {"tensor": weights})
+
+
+def exported_for_any_size(function, example, **options):
+    specs = export.symbolic_args_specs(example, SHAPES)
+    options["disabled_checks"] = jsparse.native_call_checks()
+    return export.export(jax.jit(lambda given: function(**given)), **options)(specs)
+
+
+@pytest.mark.parametrize("function", [lookups, segments, products, collection])
+def test_symbolic_sizes_give_what_concrete_ones_do(function, implementation, rng):
+    given = inputs(rng, batch=3, capacity=14, length=4, height=11)
+    exported = exported_for_any_size(function, given)
+    assert ("@jsparse_" in exported.mlir_module()) == (implementation == "native")
+    assert_close(jax.jit(exported.call)(given), jax.jit(function)(**given))
+
+
+def test_one_model_serves_one_example_and_more_than_a_chunk(rng):
+    def serve(table, padded, **_):
+        return jsparse.embedding_lookup_sparse(table, padded, combiner="sum")
+
+    exported = exported_for_any_size(serve, inputs(rng, 2, 2, 2), platforms=["cpu", "cuda", "tpu"])
+    for batch, length in [(1, 1), (5001, 5)]:
+        given = inputs(rng, batch, 2, length)
+        rows = given["table"][given["padded"]] * (given["padded"] >= 0)[..., None]
+        assert_close(exported.call(given), rows.sum(axis=1))
