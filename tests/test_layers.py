@@ -12,6 +12,7 @@ LAYERS = [
     "__init__",
     "_released",
     "keras",
+    "lineax",
     "nnx",
     "tables",
     "graph",
@@ -22,8 +23,8 @@ LAYERS = [
     "kernels",
     "_core",
 ]
-FRAMEWORKS = {"equinox", "flax", "keras", "tensorflow", "torch"}
-ADAPTERS = {"keras", "nnx"}
+FRAMEWORKS = {"equinox", "flax", "keras", "lineax", "tensorflow", "torch"}
+ADAPTERS = {"keras", "lineax", "nnx"}
 
 
 def imported_names(source):

@@ -25,9 +25,10 @@ MODULES = [
     "jsparse.train",
     "jsparse.nnx",
     "jsparse.keras",
+    "jsparse.lineax",
 ]
 # The adapters, which need an import of their own, and what each adapts to.
-FRAMEWORKS = {"jsparse.keras": "keras", "jsparse.nnx": "flax.nnx"}
+FRAMEWORKS = {"jsparse.keras": "keras", "jsparse.lineax": "lineax", "jsparse.nnx": "flax.nnx"}
 OPERATOR = re.compile(r"__(abs|call|getitem|len|neg|r?(add|matmul|mul|sub|truediv))__")
 # Only jsparse makes these, or they have their framework's constructor.
 WITHOUT_CONSTRUCTOR = {

@@ -158,12 +158,12 @@ class TreePrimitive:
         ad.primitive_jvps[self.primitive] = jvp
 
     def define_special_derivative(self, rule: Callable[..., tuple[PyTree, PyTree] | None]) -> None:
-        """Adds a quicker rule to the one that has been defined.
+        """Adds a quicker rule to the one that has been defined, or a first that always applies.
 
         `rule(operands, tangents, **params)` gets None for each tangent that is zero. It returns the
         results and their tangents, or None where it does not apply.
         """
-        general = ad.primitive_jvps[self.primitive]
+        general: Any = ad.primitive_jvps.get(self.primitive)
 
         def jvp(
             primals: Sequence[Array], tangents: Sequence[Array], **params: Any

@@ -1,6 +1,7 @@
 """The native kernels of linear algebra, on sizes that reach every loop, and on corrupt operands."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +12,12 @@ import scipy.sparse
 
 import jsparse
 from jsparse.kernels.cholesky import kernel as cholesky
-from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.spgemm import kernel as spgemm
 from jsparse.kernels.triangular import kernel as triangular
 
-from helpers import assert_close, random_values
-from matrices import grid_laplacian, positive_definite, unsymmetric
+from helpers import assert_close, dense_of, random_values
+from matrices import grid_laplacian, positive_definite, scrambled, unsymmetric
 
 pytestmark = pytest.mark.parametrize("implementation", ["native"], indirect=True)
 
@@ -66,10 +66,26 @@ def test_an_accelerator_would_call_the_native_kernel_on_the_host(implementation)
 @pytest.mark.parametrize("systems", [1, 37])
 def test_substitution(rng, implementation, systems):
     dense = unsymmetric(rng, 50, 0.3, np.float32)
-    b, rows = random_values(rng, (50, systems)), scipy.sparse.csr_array(dense)
-    compressed = CompressedRows(rows.indptr, rows.indices, None)
-    x = triangular.substitute(compressed, rows.data, dense.diagonal(), b, lower=False)
-    assert_close(x, scipy.linalg.solve_triangular(dense, b))
+    a, b = scrambled(rng, dense), random_values(rng, (50, systems))
+    indices, values = np.asarray(a.indices), np.asarray(a.values)
+    orders = [np.arange(a.capacity), *np.argsort(indices.T, kind="stable")]
+    for order, (lower, transposed) in itertools.product(orders, np.ndindex(2, 2)):
+        options = {"lower": bool(lower), "transposed": bool(transposed), "unit_diagonal": False}
+        x, diagonal = triangular.substitute(indices[order], values[order], b, **options)
+        expected = scipy.linalg.solve_triangular(dense, b, transposed, lower)
+        assert_close((x, diagonal), (expected, dense.diagonal()))
+
+
+def test_substitution_stays_in_bounds_whatever_the_coordinates(rng, implementation):
+    a, b = tensor(grid_laplacian(4, np.float32)), np.ones((16, 2), np.float32)
+    for transposed in 100 * [False, True]:
+        (indices,) = corrupted(rng, [a.indices.ravel()])
+        options = {"lower": True, "transposed": transposed, "unit_diagonal": True}
+        x, _ = triangular.substitute(indices.reshape(-1, 2), a.values, b, **options)
+        dense = dense_of(
+            jsparse.SparseTensor(jnp.asarray(indices.reshape(-1, 2)), a.values, a.shape)
+        )
+        assert_close(x, scipy.linalg.solve_triangular(dense, b, transposed, True, True))
 
 
 @pytest.mark.parametrize(("rows", "columns", "entries"), [(900, 900, 9000), (30, 2**21, 150)])
@@ -153,7 +169,6 @@ def test_corrupt_compressed_rows_stay_in_bounds(rng, implementation):
             pull_back(values),
             spgemm.product_offsets(left, right, shape),
             spgemm.product_entries(a.values, a.values, left, right, offsets, shape, 100),
-            triangular.substitute(left.by_row, a.values, jnp.ones(16), jnp.ones((16, 2)), True),
         )
 
     assert 0 < refusals(rng, run, plan._patterns) < 300

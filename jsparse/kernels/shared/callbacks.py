@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jsparse._core.aliases import PyTree, Shaped
-from jsparse._core.primitive import Version
+from jsparse._core.primitive import TreePrimitive, Version
 from jsparse.kernels.shared import backends
 from jsparse.kernels.shared.kernel import Kernel
 
@@ -88,7 +88,7 @@ def same_type(x: Shaped) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-def batch_as_more_systems(kernel: Kernel) -> None:
+def batch_as_more_systems(kernel: TreePrimitive) -> None:
     """For a solver whose first operand is `[n, systems]`: `vmap` over it alone widens it.
 
     Its result is the solution, or a tuple of that and of facts about the matrix.

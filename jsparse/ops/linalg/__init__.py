@@ -3,9 +3,11 @@
 from jsparse.ops.linalg.adjacency import normalize_adjacency
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, amd_ordering, analyze_cholesky
 from jsparse.ops.linalg.bands import diagonal, diags, tril, triu
+from jsparse.ops.linalg.eigen.api import eigsh
 from jsparse.ops.linalg.factors import cholesky, logdet
+from jsparse.ops.linalg.least_squares import lstsq
 from jsparse.ops.linalg.products import MatmulPlan, plan_matmul, sparse_sparse_matmul
-from jsparse.ops.linalg.solves import solve, triangular_solve
+from jsparse.ops.linalg.solves import factorized, solve, triangular_solve
 
 __all__ = [
     "CholeskyAnalysis",
@@ -15,7 +17,10 @@ __all__ = [
     "cholesky",
     "diagonal",
     "diags",
+    "eigsh",
+    "factorized",
     "logdet",
+    "lstsq",
     "normalize_adjacency",
     "plan_matmul",
     "solve",

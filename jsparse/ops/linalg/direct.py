@@ -11,13 +11,12 @@ from jsparse._core.indexing import PADDING, read_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky.kernel import solve_factored
 from jsparse.kernels.lu.kernel import solve_by_lu
-from jsparse.kernels.products.compressed import compressed_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.triangular.kernel import substitute
 from jsparse.ops.linalg.analysis import Structure
 from jsparse.ops.linalg.factors import checked_factor
 from jsparse.ops.linalg.failures import Check, name_position
-from jsparse.ops.linalg.matrices import block_diagonal_pattern, block_diagonal_shape, diagonal_of
+from jsparse.ops.linalg.matrices import block_diagonal_pattern, block_diagonal_shape
 from jsparse.ops.linalg.systems import Matrix, Method
 
 
@@ -58,38 +57,41 @@ class LU(Method):
 
 @dataclasses.dataclass(frozen=True)
 class Substitution(Method):
+    """By a triangle of `a`, or by that triangle's transpose."""
+
+    shape: Shape
     lower: bool
-    unit_diagonal: bool
+    unit_diagonal: bool = False
+    transposed: bool = False
 
     def matrix(self, a: SparseTensor) -> Matrix:
         rows, cols = block_diagonal_pattern(a).spelled_out()
-        depth = rows - cols if self.lower else cols - rows
+        depth, values = rows - cols if self.lower else cols - rows, a.values
         rows = jnp.where(depth >= int(self.unit_diagonal), rows, PADDING)
-        if not self.unit_diagonal:
-            return Matrix(Pattern(rows, cols), a.values)
-        own = jnp.arange(block_diagonal_shape(a.shape)[0], dtype=np.int32)
-        pattern = Pattern(jnp.append(rows, own), jnp.append(cols, own))
-        return Matrix(pattern, jnp.append(a.values, jnp.ones(len(own), a.dtype)))
+        if self.unit_diagonal:
+            own = jnp.arange(block_diagonal_shape(a.shape)[0], dtype=np.int32)
+            rows, cols = jnp.append(rows, own), jnp.append(cols, own)
+            values = jnp.append(values, jnp.ones(len(own), a.dtype))
+        triangle = Matrix(Pattern(rows, cols), values)
+        return triangle.transposed() if self.transposed else triangle
 
     def prepare(self, a: SparseTensor, given: None) -> tuple[PyTree, list[Check]]:
-        pattern, order, shape = block_diagonal_pattern(a), block_diagonal_shape(a.shape)[0], a.shape
-        diagonal = jnp.ones(order, a.dtype)
-        if not self.unit_diagonal:
-            diagonal = diagonal_of(pattern, a.values, order)
-
-        def message(row: int, pivot: float) -> str:
-            return (
-                f"`a` is singular: the pivot of {name_position('row', row, shape)}, its diagonal "
-                f"entry, is {pivot:.3g}. If ones are implied there, pass unit_diagonal=True."
-            )
-
-        is_bad = (diagonal == 0) | ~jnp.isfinite(diagonal)
-        check = Check(is_bad.any(), message, is_bad.argmax(), jnp.abs(diagonal[is_bad.argmax()]))
-        return (pattern, a.values, diagonal), [check]
+        if a.ndim == 2 and a.indices.dtype == np.int32:
+            return (a.indices, a.values), []
+        return (jnp.stack(block_diagonal_pattern(a).spelled_out(), axis=1), a.values), []
 
     def solve(self, state: PyTree, b: Array, transposed: bool) -> tuple[Array, list[Check]]:
-        pattern, values, diagonal = state
-        compressed = compressed_rows(
-            pattern.transposed() if transposed else pattern, len(b), len(b)
+        indices, values = state
+        options = {"lower": self.lower, "unit_diagonal": self.unit_diagonal}
+        x, pivots = substitute(
+            indices, values, b, transposed=transposed != self.transposed, **options
         )
-        return substitute(compressed, values, diagonal, b, self.lower != transposed), []
+        is_bad = (pivots == 0) | ~jnp.isfinite(pivots)
+        first = is_bad.argmax()
+        return x, [Check(is_bad[first], self._describe, first, jnp.abs(pivots[first]))]
+
+    def _describe(self, row: int, pivot: float) -> str:
+        return (
+            f"`a` is singular: the pivot of {name_position('row', row, self.shape)}, its diagonal "
+            f"entry, is {pivot:.3g}. If ones are implied there, pass unit_diagonal=True."
+        )

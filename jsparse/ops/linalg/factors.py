@@ -21,10 +21,15 @@ from jsparse.ops.linalg.failures import (
     name_position,
     require_on_failure,
 )
-from jsparse.ops.linalg.matrices import as_square, block_diagonal_pattern, working_dtype
+from jsparse.ops.linalg.matrices import (
+    as_square,
+    block_diagonal_pattern,
+    scattered_numbers,
+    working_dtype,
+)
 
 # The two triangles are averaged, unless they differ by more than this share of the diagonal.
-_GROSS_ASYMMETRY = 0.01
+GROSS_ASYMMETRY = 0.01
 
 
 def cholesky(
@@ -70,7 +75,7 @@ def cholesky(
 def _cholesky(
     a: SparseTensor, structure: Structure, places: Array, is_one_triangle: bool
 ) -> tuple[Array, FirstFailure]:
-    factor, checks = checked_factor(a, structure, None if is_one_triangle else _GROSS_ASYMMETRY)
+    factor, checks = checked_factor(a, structure, None if is_one_triangle else GROSS_ASYMMETRY)
     values = gather_rows(factor, lax.optimization_barrier(places))
     return values.astype(float_dtype(a.dtype)), FirstFailure.of(*checks)
 
@@ -105,7 +110,7 @@ def logdet(
 
 @jax.jit
 def _logdet(a: SparseTensor, structure: Structure) -> tuple[Array, FirstFailure]:
-    factor, checks = checked_factor(a, structure, _GROSS_ASYMMETRY)
+    factor, checks = checked_factor(a, structure, GROSS_ASYMMETRY)
     roots = gather_rows(factor, structure.diagonal).real.reshape(a.shape[:-1])
     result = 2 * jnp.log(roots).sum(axis=-1)
     return result.astype(jnp.finfo(float_dtype(a.dtype)).dtype), FirstFailure.of(*checks)
@@ -117,15 +122,13 @@ def checked_factor(
     """The factor's panels. `asymmetry` is how much is allowed; None if one triangle is both."""
     # XLA would otherwise spend long on folding these, where they are constants.
     indices, structure = lax.optimization_barrier((a.indices, structure))
-    values, sides = a.values.astype(working_dtype(a.dtype)), structure.sides
-    entries = jnp.where(sides < 0, values.conj(), values)
-    if asymmetry is not None:
-        entries = jnp.where(sides == 0, entries, entries / 2)
+    values = a.values.astype(working_dtype(a.dtype))
+    entries = lower_entries(values, structure, has_both_triangles=asymmetry is not None)
     factor, diagonal, pivots = factorize(
         entries, structure.places, structure.panels, len(structure.order), structure.size
     )
     values, known, diagonal, pivots = lax.stop_gradient((values, factor, diagonal, pivots))
-    checks = [_check_pattern(SparseTensor._unchecked(indices, values, a.shape), structure)]
+    checks = [check_pattern(SparseTensor._unchecked(indices, values, a.shape), structure)]
     if asymmetry is not None:
         checks.append(_check_hermitian(values, structure, diagonal, asymmetry, a.shape))
     checks.append(_check_positive(pivots, structure, a.shape))
@@ -133,7 +136,13 @@ def checked_factor(
     return factor, checks
 
 
-def _check_pattern(a: SparseTensor, structure: Structure) -> Check:
+def lower_entries(values: Array, structure: Structure, has_both_triangles: bool = True) -> Array:
+    """What each slot adds to the lower triangle of the permuted matrix."""
+    entries = jnp.where(structure.sides < 0, values.conj(), values)
+    return jnp.where(structure.sides == 0, entries, entries / 2) if has_both_triangles else entries
+
+
+def check_pattern(a: SparseTensor, structure: Structure) -> Check:
     rows, cols = block_diagonal_pattern(a).spelled_out()
 
     def message(*_: object) -> str:
@@ -145,27 +154,29 @@ def _check_pattern(a: SparseTensor, structure: Structure) -> Check:
     return Check(((rows != structure.rows) | (cols != structure.cols)).any(), message)
 
 
-def _probe(length: int, dtype: DTypeLike) -> Array:
+def probe(length: int, dtype: DTypeLike) -> Array:
     """Numbers without a pattern. They are positive, like the null vectors of most matrices."""
-    mixed = jnp.arange(1, length + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)
-    mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B)
-    return (mixed >> 8).astype(dtype) / 2**24 + 0.125
+    return scattered_numbers(length, dtype) + 0.125
 
 
-def _check_hermitian(
-    values: Array, structure: Structure, diagonal: Array, tolerance: float, shape: Shape
-) -> Check:
-    """Compares `A z` and `A^H z`, with `A` scaled to a unit diagonal."""
-    pattern, order = Pattern(structure.rows, structure.cols), len(diagonal)
-    scales = read_rows(lax.rsqrt(jnp.abs(diagonal)), structure.ranks)
-    z = scales * _probe(order, scales.dtype)
+def asymmetries(pattern: Pattern, values: Array, sizes: Array) -> Array:
+    """Compares `A z` and `A^H z` row by row, with `A` scaled to rows whose `sizes` are one."""
+    scales, order = lax.rsqrt(jnp.abs(sizes)), len(sizes)
+    z = scales * probe(order, scales.dtype)
     # A is Hermitian just if the real matrix Re A + Im A is the transpose of Re A - Im A.
     plus, minus = values, values
     if jnp.iscomplexobj(values):
         plus, minus = values.real + values.imag, values.real - values.imag
     skew = spmm(plus, z, pattern, order) - spmm(minus, z, pattern.transposed(), order)
     errors = jnp.abs(skew) * scales
-    errors = jnp.where(jnp.isfinite(errors), errors, 0)  # The check of the pivots speaks of those.
+    return jnp.where(jnp.isfinite(errors), errors, 0)  # Other checks speak of those.
+
+
+def _check_hermitian(
+    values: Array, structure: Structure, diagonal: Array, tolerance: float, shape: Shape
+) -> Check:
+    pattern = Pattern(structure.rows, structure.cols)
+    errors = asymmetries(pattern, values, read_rows(diagonal, structure.ranks))
 
     def message(row: int, error: float) -> str:
         return (
@@ -204,7 +215,7 @@ def _check_regular(
     worst = shares.argmin()
 
     def is_singular() -> Array:
-        z, roots = _probe(len(pivots), pivots.dtype), jnp.sqrt(diagonal)
+        z, roots = probe(len(pivots), pivots.dtype), jnp.sqrt(diagonal)
         b = (z * roots).astype(factor.dtype)[:, None]
         x = solve_factored(factor, structure.panels, b)[:, 0] * roots.astype(factor.dtype)
         return ~((z * x.real).sum() > 2 * eps * (jnp.abs(x) ** 2).sum())

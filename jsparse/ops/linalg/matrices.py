@@ -1,6 +1,7 @@
 """Checks of matrices, and a batch of them as the blocks of one block-diagonal matrix."""
 
 import math
+import numbers
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -26,6 +27,14 @@ def as_square(a: SparseTensor, name: str = "a") -> SparseTensor:
     if (a := as_matrix(a, name)).shape[-1] != a.shape[-2]:
         raise ValueError(f"`{name}` has shape {a.shape}, but must be square in its last two axes.")
     return a
+
+
+def as_tolerance(tol: float | None) -> float | None:
+    if tol is None:
+        return None
+    if not (isinstance(tol, numbers.Real) and tol > 0):
+        raise ValueError(f"`tol` is {tol!r}, but must be a positive number known outside jit.")
+    return float(tol)
 
 
 def working_dtype(dtype: DTypeLike) -> np.dtype:
@@ -69,3 +78,11 @@ def flatten_axes(a: SparseTensor, axes: Sequence[int]) -> Array:
 def diagonal_of(pattern: Pattern, values: Array, order: int) -> Array:
     rows, cols = pattern.spelled_out()
     return sum_by_row(values, jnp.where(rows == cols, rows, PADDING), order)
+
+
+def scattered_numbers(length: int, dtype: DTypeLike, seed: Array | int = 0) -> Array:
+    """Numbers from 0 to 1 without a pattern. They compile much sooner than `jax.random`'s."""
+    mixed = jnp.arange(1, length + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    mixed = (mixed ^ mixed >> 15 ^ seed * np.uint32(0x27D4EB2F)) * np.uint32(0x85EBCA6B)
+    mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE35)
+    return (mixed >> 8).astype(dtype) / 2**24

@@ -1,20 +1,20 @@
 """Solutions of sparse linear systems."""
 
-import numbers
+from collections.abc import Callable
 from typing import Literal, get_args
 
 from jax import Array
 
-from jsparse._core.aliases import ArrayLike
+from jsparse._core.aliases import ArrayLike, PyTree
 from jsparse._core.checks import as_dense, as_size, require_choice
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, analysis_for
 from jsparse.ops.linalg.direct import LU, Cholesky, Substitution
 from jsparse.ops.linalg.failures import OnFailure
 from jsparse.ops.linalg.krylov import Krylov
-from jsparse.ops.linalg.matmul import matrix_transpose
-from jsparse.ops.linalg.matrices import as_square
-from jsparse.ops.linalg.systems import as_right_side, solve_system
+from jsparse.ops.linalg.matrices import as_square, as_tolerance
+from jsparse.ops.linalg.preconditioners import as_preconditioner
+from jsparse.ops.linalg.systems import Method, as_right_side, kept_solver, solve_system
 
 MethodName = Literal["direct", "cg", "bicgstab", "gmres"]
 
@@ -30,7 +30,7 @@ def solve(
     tol: float | None = None,
     maxiter: int | None = None,
     restart: int = 20,
-    preconditioner: Literal["jacobi"] | None = "jacobi",
+    preconditioner: Literal["jacobi"] | Callable[[Array], Array] | SparseTensor | None = "jacobi",
     on_error: OnFailure = "raise",
 ) -> Array:
     """The `x` for which `a @ x` is `b`.
@@ -52,7 +52,9 @@ def solve(
             `x` alone would leave more. By default 1e-5 in single precision and 1e-10 in double.
         maxiter: The most iterations; by default `10 * n`.
         restart: The iterations of "gmres" between restarts.
-        preconditioner: For an iterative method: "jacobi", which divides by the diagonal, or None.
+        preconditioner: For an iterative method: "jacobi", which divides by the diagonal; a linear
+            function that roughly solves for one vector, such as `factorized` gives; a lower
+            triangular factor `L` with `L @ L^H` close to `a`; or None.
         on_error: If `a` is singular or not as declared, or a solve does not converge: "raise",
             under `jit` too, or give "nan".
 
@@ -62,25 +64,61 @@ def solve(
         [1.5 2.  1.5]
     """
     require_choice(method, get_args(MethodName), "method")
-    require_choice(preconditioner, ("jacobi", None), "preconditioner")
     b = as_right_side(a := as_square(a), b, "b")
     if method == "direct":
-        _refuse_unused(method, "an iterative method, such as 'cg'", x0=x0, tol=tol, maxiter=maxiter)
-        if analysis is None and not positive_definite:
-            return solve_system(LU(a.shape), a, b, None, on_error)
-        a, analysis = analysis_for(a, analysis)
-        return solve_system(Cholesky(), a, b, analysis._structure, on_error)
+        is_default = isinstance(preconditioner, str) and preconditioner == "jacobi"
+        unused = {"maxiter": maxiter, "preconditioner": None if is_default else preconditioner}
+        _refuse_unused(method, "an iterative method, such as 'cg'", x0=x0, tol=tol, **unused)
+        direct, a, given = _direct_method(a, positive_definite, analysis)
+        return solve_system(direct, a, b, given, on_error)
 
     _refuse_unused(method, "method='direct'", analysis=analysis)
     x0 = None if x0 is None else as_dense(x0, "x0")
     if x0 is not None and x0.shape != b.shape:
         raise ValueError(f"`x0` has shape {x0.shape}, but must have that of `b`, {b.shape}.")
-    if tol is not None and not (isinstance(tol, numbers.Real) and tol > 0):
-        raise ValueError(f"`tol` is {tol!r}, but must be a positive number known outside jit.")
     iterations = 10 * a.shape[-1] if maxiter is None else as_size(maxiter, "maxiter")
-    options = (tol and float(tol), min(iterations, 2**31 - 1), as_size(restart, "restart"))
-    krylov = Krylov(method, a.shape, *options, jacobi=preconditioner == "jacobi")
-    return solve_system(krylov, a, b, x0, on_error)
+    options = (as_tolerance(tol), min(iterations, 2**31 - 1), as_size(restart, "restart"))
+    given = x0, as_preconditioner(preconditioner, a, b)
+    return solve_system(Krylov(method, a.shape, *options), a, b, given, on_error)
+
+
+def factorized(
+    a: SparseTensor,
+    *,
+    positive_definite: bool = False,
+    analysis: CholeskyAnalysis | None = None,
+    on_error: OnFailure = "raise",
+) -> Callable[[ArrayLike], Array]:
+    """Factors `a` once, and returns a function that solves `a @ x = b` for any `b`.
+
+    The function is a pytree, so it can be an argument or a result of a jitted function. It is
+    differentiable in `b` and in the values of `a`, and works in the precision of `a`. It holds a
+    Cholesky factor itself, whereas an LU factor stays on the host, which remembers the last two.
+
+    Args:
+        a: `[..., n, n]`.
+        positive_definite: Factors by Cholesky, not by LU; see `solve`.
+        analysis: From `analyze_cholesky`. It implies `positive_definite`.
+        on_error: If `a` is singular or not as declared: "raise", under `jit` too, or let every
+            solution be "nan".
+
+    Examples:
+        >>> a = jsparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (3, 3))
+        >>> solve = jsparse.factorized(a, positive_definite=True)
+        >>> print(solve(jnp.ones(3)).round(4))
+        [1.5 2.  1.5]
+    """
+    return kept_solver(*_direct_method(as_square(a), positive_definite, analysis), on_error)
+
+
+def _direct_method(
+    a: SparseTensor, positive_definite: bool, analysis: CholeskyAnalysis | None
+) -> tuple[Method, SparseTensor, PyTree]:
+    """The method, `a` in the slots that it needs, and what else it must be given."""
+    if analysis is None and not positive_definite:
+        return LU(a.shape), a, None
+    a, analysis = analysis_for(a, analysis)
+    return Cholesky(), a, analysis._structure
 
 
 def _refuse_unused(method: str, user: str, **options: object) -> None:
@@ -116,6 +154,5 @@ def triangular_solve(
         [1. 2.]
     """
     a = as_square(a)
-    if adjoint:
-        a, lower = matrix_transpose(a, conjugate=True), not lower
-    return solve_system(Substitution(bool(lower), bool(unit_diagonal)), a, b, None, on_error)
+    method = Substitution(a.shape, bool(lower), bool(unit_diagonal), transposed=bool(adjoint))
+    return solve_system(method, a.with_values(a.values.conj()) if adjoint else a, b, None, on_error)

@@ -1,10 +1,12 @@
 """What all solvers share: a solution's derivative is another solve, by the same method."""
 
+import dataclasses
 import functools
 from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, PyTree
@@ -74,12 +76,71 @@ def _solve(
     method: Method, on_error: OnFailure, a: SparseTensor, b: Array, given: PyTree
 ) -> tuple[Array, FirstFailure]:
     dtype = float_dtype(jnp.result_type(a.values, b))
-    a = a.with_values(a.values.astype(working_dtype(dtype)))
-    columns = b.astype(a.dtype).reshape(block_diagonal_shape(a.shape)[0], -1)
-    state, checks = method.prepare(*lax.stop_gradient((a, given)))
-    x, more = method.solve(state, lax.stop_gradient(columns), transposed=False)
-    x = _as_solution(method, on_error, x, method.matrix(a), columns, state)
-    return x.reshape(b.shape).astype(dtype), FirstFailure.of(*checks, *more)
+    solver, checks = Solver.of(method, on_error, a, given, dtype)
+    x, more = solver.solve(b.astype(dtype))
+    return x, FirstFailure.of(*checks, *more)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Solver:
+    """A matrix with what a method prepared from it, as a function from `b` to the solution."""
+
+    a: SparseTensor  # In the working dtype. Derivatives come from it alone.
+    state: PyTree
+    method: Method = dataclasses.field(metadata={"static": True})
+    on_error: OnFailure = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls, method: Method, on_error: OnFailure, a: SparseTensor, given: PyTree, dtype: np.dtype
+    ) -> tuple["Solver", list[Check]]:
+        a = a.with_values(a.values.astype(working_dtype(dtype)))
+        if 0 in a.shape:
+            return cls(a, None, method, on_error, dtype), []
+        state, checks = method.prepare(*lax.stop_gradient((a, given)))
+        return cls(a, state, method, on_error, dtype), checks
+
+    def solve(self, b: Array) -> tuple[Array, list[Check]]:
+        if jnp.iscomplexobj(b) and not jnp.iscomplexobj(self.a.values):
+            (real, checks), (imag, _) = self.solve(b.real), self.solve(b.imag)
+            return lax.complex(real, imag), checks
+        dtype = jnp.result_type(self.dtype, b)
+        if b.size == 0:
+            return b.astype(dtype), []
+        columns = b.astype(self.a.dtype).reshape(block_diagonal_shape(self.a.shape)[0], -1)
+        state, matrix = lax.stop_gradient(self.state), self.method.matrix(self.a)
+        x, checks = self.method.solve(state, lax.stop_gradient(columns), transposed=False)
+        x = _as_solution(self.method, self.on_error, x, matrix, columns, state)
+        return x.reshape(b.shape).astype(dtype), checks
+
+    def __call__(self, b: ArrayLike) -> Array:
+        x, failure = _solve_again(self, as_right_side(self.a, b, "b"))
+        return x if failure is None else failure.guard(x, self.on_error)
+
+
+def kept_solver(method: Method, a: SparseTensor, given: PyTree, on_error: OnFailure) -> Solver:
+    require_on_failure(on_error)
+    solver, failure = _prepare(method, on_error, a, given)
+    if failure is None:
+        return solver
+    return dataclasses.replace(solver, state=failure.guard(solver.state, on_error))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _prepare(
+    method: Method, on_error: OnFailure, a: SparseTensor, given: PyTree
+) -> tuple[Solver, FirstFailure | None]:
+    solver, checks = Solver.of(method, on_error, a, given, float_dtype(a.dtype))
+    checks += solver.solve(jnp.zeros(a.shape[:-1], solver.dtype))[1]  # LU factors only when asked.
+    return solver, FirstFailure.of(*checks) if checks else None
+
+
+@jax.jit
+def _solve_again(solver: Solver, b: Array) -> tuple[Array, FirstFailure | None]:
+    x, checks = solver.solve(b)
+    return x, FirstFailure.of(*checks) if checks else None
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

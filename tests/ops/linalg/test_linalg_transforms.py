@@ -14,9 +14,9 @@ from transforms import check_transforms
 ON_THE_HOST = {"amd_ordering", "analyze_cholesky", "CholeskyAnalysis"}  # They read only a pattern.
 MADE_BY_AN_OP = {"MatmulPlan"}
 # Off the CPU these call back to the host, which `jax.export` refuses.
-DIRECT = {"cholesky", "logdet", "solve-cholesky", "solve-lu", "triangular_solve"}
+DIRECT = {"cholesky", "factorized", "logdet", "solve-cholesky", "solve-lu", "triangular_solve"}
 # Their loops follow the data: until a solver has converged, or through all the scalar products.
-LOOP_UNTIL_DONE = {"plan_matmul", "solve-bicgstab", "sparse_sparse_matmul"}
+LOOP_UNTIL_DONE = {"lstsq", "plan_matmul", "solve-bicgstab", "sparse_sparse_matmul"}
 
 
 def any_pattern(rng):
@@ -47,6 +47,9 @@ def table(fixed):
         "cholesky": (functools.partial(jsparse.cholesky, analysis=analysis, **nan), scaled),
         "diagonal": (jsparse.diagonal, any_pattern),
         "diags": (lambda x: jsparse.diags(x, 1), lambda rng: (random_values(rng, 3),)),
+        "eigsh": (lambda a: jsparse.eigsh(a, 2, **nan), scaled),
+        "factorized": (lambda a, b: jsparse.factorized(a, **nan)(b), system),
+        "lstsq": (functools.partial(jsparse.lstsq, **nan), system),
         "logdet": (functools.partial(jsparse.logdet, analysis=analysis, **nan), scaled),
         "normalize_adjacency": (lambda a: jsparse.normalize_adjacency(a, **nan), any_pattern),
         "plan_matmul": (lambda a: jsparse.plan_matmul(fixed, fixed)(a, a, **nan), scaled),
@@ -63,7 +66,7 @@ def table(fixed):
 CASES = [
     *sorted(DIRECT),
     *("diagonal", "diags", "normalize_adjacency", "plan_matmul", "solve-bicgstab"),
-    *("sparse_sparse_matmul", "tril", "triu"),
+    *("eigsh", "lstsq", "sparse_sparse_matmul", "tril", "triu"),
 ]
 
 
