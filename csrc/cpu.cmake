@@ -16,6 +16,7 @@ add_library(jsparse_cpu MODULE
   csrc/cholesky/panels.cc
   csrc/cholesky/symbolic.cc
   csrc/compress/compress.cc
+  csrc/extremes/extremes.cc
   csrc/fingerprint/strings.cc
   csrc/gate/gate.cc
   csrc/group/group.cc
@@ -26,6 +27,7 @@ add_library(jsparse_cpu MODULE
   csrc/merge/merge.cc
   csrc/pool/pool.cc
   csrc/products/gradients.cc
+  csrc/products/heads.cc
   csrc/products/sddmm.cc
   csrc/products/spmm.cc
   csrc/products/spmm_narrow.cc
@@ -34,6 +36,7 @@ add_library(jsparse_cpu MODULE
   csrc/shared/isa.cc
   csrc/shared/scratch.cc
   csrc/skipping/skipping.cc
+  csrc/softmax/softmax.cc
   csrc/spgemm/spgemm.cc
   csrc/tf_example/example_lists.cc
   csrc/triangular/triangular.cc
@@ -41,7 +44,8 @@ add_library(jsparse_cpu MODULE
 
 function(add_loops isa)
   add_library(loops_${isa} OBJECT
-    csrc/shared/loops.cc csrc/skipping/skipping_loop.cc csrc/cholesky/dense_loops.cc)
+    csrc/shared/loops.cc csrc/skipping/skipping_loop.cc csrc/cholesky/dense_loops.cc
+    csrc/extremes/extreme_loops.cc csrc/products/head_loops.cc csrc/softmax/softmax_loops.cc)
   target_compile_definitions(loops_${isa} PRIVATE JSPARSE_ISA=${isa})
   target_compile_options(loops_${isa} PRIVATE ${ARGN})
   target_link_libraries(jsparse_cpu PRIVATE loops_${isa})

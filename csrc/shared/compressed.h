@@ -23,6 +23,7 @@ struct Compressed {
   int64_t entries() const { return offsets[rows]; }
   Range Entries(int64_t row) const { return {offsets[row], offsets[row + 1]}; }
   int64_t Slot(int64_t position) const { return slots ? slots[position] : position; }
+  RowOffsets Offsets() const { return {offsets, rows, entries(), /*piece_length=*/num_slots}; }
 
   // The value at each position. If the slots are in another order, `room` gets a copy.
   template <typename T>

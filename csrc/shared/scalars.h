@@ -49,6 +49,19 @@ ffi::Error DispatchScalar(Buffer buffer, Run&& run) {
   return ffi::Error::Success();
 }
 
+// The same, for real numbers alone.
+template <typename Run>
+ffi::Error DispatchReal(Buffer buffer, Run&& run) {
+  if (buffer.element_type() == ffi::F32) {
+    run(float{});
+  } else if (buffer.element_type() == ffi::F64) {
+    run(double{});
+  } else {
+    return ffi::Error::InvalidArgument("jsparse: values must be float32 or float64");
+  }
+  return ffi::Error::Success();
+}
+
 inline bool AreInt32(std::initializer_list<Buffer> buffers) {
   for (const Buffer& buffer : buffers) {
     if (buffer.element_type() != ffi::S32) return false;

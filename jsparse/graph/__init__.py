@@ -1,3 +1,5 @@
 """Graph networks: attention, neighbour sampling, and batches of graphs."""
 
-__all__: list[str] = []
+from jsparse.graph.attention import attend
+
+__all__ = ["attend"]

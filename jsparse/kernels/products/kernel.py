@@ -1,5 +1,7 @@
 """spmm and sddmm as primitives. They are each other's transposes, which gives every derivative."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +11,10 @@ from jsparse._core.aliases import DTypeLike, PyTree
 from jsparse._core.capacity import require_countable
 from jsparse._core.dimensions import exceeds
 from jsparse._core.indexing import accumulator_dtype
-from jsparse._core.mesh import MeshAxes, axes_of, split_as
+from jsparse._core.mesh import MeshAxes, axes_of, explicit_mesh, split_as
 from jsparse.kernels.compress.kernel import CompressedRows
-from jsparse.kernels.products.pattern import Pattern, fold_batch
+from jsparse.kernels.products.heads import sddmm_by_head, spmm_by_head
+from jsparse.kernels.products.pattern import Pattern, fold_batch, with_batch
 from jsparse.kernels.products.sddmm import sddmm_natively, sddmm_with_xla
 from jsparse.kernels.products.sharded import sddmm_type, sharded_sddmm, sharded_spmm, spmm_type
 from jsparse.kernels.products.spmm import spmm_natively, spmm_with_xla
@@ -90,11 +93,22 @@ def _transpose_sddmm(which: int, cotangent: Array, a: Array, b: Array, pattern: 
     return spmm(cotangent, a, pattern.transposed(), b.shape[0], b.dtype, axes_of(b)[0])
 
 
-# Under `vmap` the examples' entries are put end to end. An unbatched table is never copied.
+# Under `vmap` the examples' entries are put end to end, or become heads if they share a pattern.
+# An unbatched table is never copied.
 
 
-def _with_batch(x: Array, is_batched: bool, size: int) -> Array:
-    return x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+def _are_heads(pattern: Pattern, in_pattern: Pattern, *arrays: Array) -> bool:
+    """Whether these batches go through one pattern, which reads enough of them to move the axis."""
+    is_shared = not any(jax.tree.leaves(in_pattern))
+    if not is_shared or pattern.rows is None or pattern.cols is None or explicit_mesh(arrays):
+        return False
+    return all(exceeds(pattern.capacity + 1, x.shape[1]) for x in arrays)
+
+
+def _as_heads(x: Array) -> Array:
+    """`[rows, batch, depth]`, in the dtype of its sums."""
+    flat = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return jnp.moveaxis(flat, 0, 1).astype(accumulator_dtype(x.dtype))
 
 
 def _fold_side(
@@ -105,7 +119,7 @@ def _fold_side(
         return lax.collapse(x, 0, 2), None
     if ids is None:
         return x, jnp.tile(jnp.arange(x.shape[0], dtype=np.int32), size)
-    ids = _with_batch(ids, ids_batched, size)
+    ids = with_batch(ids, ids_batched, size)
     if x_batched:
         return lax.collapse(x, 0, 2), fold_batch(ids, x.shape[1])
     return x, ids.reshape(ids.size)
@@ -127,12 +141,15 @@ def _batch_spmm(
     if shares_matrix and exceeds(pattern.capacity + 1, x.shape[1]):
         wide = spmm(weights, jnp.moveaxis(x, 0, 1), pattern, num_rows, dtype, row_axes, is_rounded)
         return jnp.moveaxis(wide, 1, 0)
+    if weights_batched and x_batched and not is_rounded and _are_heads(pattern, in_pattern, x):
+        out = jnp.moveaxis(spmm_by_head(weights.T, _as_heads(x), pattern, num_rows), 1, 0)
+        return out.reshape(size, num_rows, *x.shape[2:]).astype(dtype)
     if weights is not None:
-        weights = lax.collapse(_with_batch(weights, weights_batched, size), 0, 2)
+        weights = lax.collapse(with_batch(weights, weights_batched, size), 0, 2)
     x, cols = _fold_side(size, x, x_batched, pattern.cols, in_pattern.cols)
     rows = pattern.rows
     if rows is not None:
-        rows = fold_batch(_with_batch(rows, in_pattern.rows, size), num_rows)
+        rows = fold_batch(with_batch(rows, in_pattern.rows, size), num_rows)
     out = spmm(weights, x, Pattern(rows, cols), size * num_rows, dtype, is_rounded=is_rounded)
     out = out.reshape(size, num_rows, *x.shape[1:])
     return split_as(out, (), row_axes, *axes_of(out)[2:]) if row_axes else out
@@ -140,6 +157,8 @@ def _batch_spmm(
 
 def _batch_sddmm(size: int, operands: PyTree, batched: PyTree) -> Array:
     (a, b, pattern), (a_batched, b_batched, in_pattern) = operands, batched
+    if a_batched and b_batched and _are_heads(pattern, in_pattern, a, b):
+        return sddmm_by_head(_as_heads(a), _as_heads(b), pattern).T
     a, rows = _fold_side(size, a, a_batched, pattern.rows, in_pattern.rows)
     b, cols = _fold_side(size, b, b_batched, pattern.cols, in_pattern.cols)
     return sddmm(a, b, Pattern(rows, cols)).reshape(size, pattern.capacity)

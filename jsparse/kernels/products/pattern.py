@@ -54,6 +54,10 @@ class Pattern(NamedTuple):
         return rows, cols, in_range(rows, num_rows) & in_range(cols, num_cols)
 
 
+def with_batch(x: Array, is_batched: bool, size: int) -> Array:
+    return x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+
+
 def fold_batch(ids: Array, bound: int) -> Array:
     """Turns `[batch, slots]` ids below `bound` into ids of the `batch * bound` stacked rows."""
     size = ids.shape[0]

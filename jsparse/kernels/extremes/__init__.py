@@ -1,0 +1,1 @@
+"""The largest or smallest message of each row, and its derivatives."""

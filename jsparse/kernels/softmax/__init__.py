@@ -1,0 +1,1 @@
+"""The softmax over the slots of each row."""
