@@ -92,25 +92,31 @@ def attend_by_hand(a: jsparse.SparseTensor, scores: Any, values: Any) -> Any:
     return jax.ops.segment_sum(weights[:, :, None] * values[sources], **segments)
 
 
-def attention_layer(attend: Callable[..., Any], a: Any, x: Any, *parameters: Any) -> Any:
+def scores_by_hand(a: jsparse.SparseTensor, of_targets: Any, of_sources: Any) -> Any:
+    targets, sources = a.indices.T
+    return jax.nn.leaky_relu(of_targets[targets] + of_sources[sources], SLOPE)
+
+
+def attention_layer(score: Any, attend: Any, a: Any, x: Any, *parameters: Any) -> Any:
     """`GATConv`, with its parameters in its own shapes."""
     weights, as_target, as_source, bias = parameters
     values = (x @ weights.T).reshape(len(x), HEADS, -1)
-    targets, sources = a.indices.T
-    scores = (values * as_target).sum(axis=2)[targets] + (values * as_source).sum(axis=2)[sources]
-    return attend(a, jax.nn.leaky_relu(scores, SLOPE), values).reshape(len(x), -1) + bias
+    scores = score(a, (values * as_target).sum(axis=2), (values * as_source).sum(axis=2))
+    return attend(a, scores, values).reshape(len(x), -1) + bias
 
 
-def attention(graph: Matrix) -> Contenders:
+def attention(graph: Matrix, score: Any = jsparse.graph.additive_scores) -> Contenders:
     torch.manual_seed(0)
     layer = GATConv(WIDTH, WIDTH // HEADS, HEADS, negative_slope=SLOPE, add_self_loops=False)
     parameters = (layer.lin.weight, layer.att_dst, layer.att_src, layer.bias)
     operands = (graph, *(dense_operand(graph.shape[0], WIDTH, seed) for seed in (0, 1)))
     arguments = (*operands, *(x.detach().numpy() for x in parameters))
+    ours = functools.partial(attention_layer, score, jsparse.graph.attend)
+    by_hand = functools.partial(attention_layer, scores_by_hand, attend_by_hand)
     return {
-        "jsparse": with_jax(functools.partial(attention_layer, jsparse.graph.attend), *arguments),
+        "jsparse": with_jax(ours, *arguments),
         **with_pyg(layer, *operands, *parameters),
-        "jax.ops": with_jax(functools.partial(attention_layer, attend_by_hand), *arguments),
+        "jax.ops": with_jax(by_hand, *arguments),
     }
 
 
@@ -141,9 +147,10 @@ def measure(work: str, contenders: Contenders) -> Row:
 
 
 def rows(graph: Matrix, only: str) -> Iterator[Row]:
-    works = {
+    works: dict[str, Callable[[Matrix], Contenders]] = {
         f"max aggregation, width {WIDTH}": maxima,
         f"attention layer, {HEADS} heads of {WIDTH // HEADS}": attention,
+        "the same, with scores by indexing": functools.partial(attention, score=scores_by_hand),
     }
     return (measure(work, make(graph)) for work, make in works.items() if only in work)
 

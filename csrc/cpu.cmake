@@ -32,6 +32,7 @@ add_library(jsparse_cpu MODULE
   csrc/products/spmm.cc
   csrc/products/spmm_narrow.cc
   csrc/row_update/row_update.cc
+  csrc/scores/scores.cc
   csrc/shared/compressed.cc
   csrc/shared/isa.cc
   csrc/shared/scratch.cc

@@ -33,13 +33,10 @@ def attend(layer: Layer, x: Any, edges: jsparse.SparseTensor, key: jax.Array | N
     input_key, attention_key, value_key = cora.split(key, 3)
     values = cora.dropout(input_key, x, DROPOUT) @ layer["weights"]
     values = values.reshape(-1, *layer["as_target"].shape)  # [papers, heads, outputs]
-    targets, sources = edges.indices.T
     as_target, as_source = ((values * layer[k]).sum(axis=2) for k in ("as_target", "as_source"))
-    scores = jax.nn.leaky_relu(as_target[targets] + as_source[sources], 0.2)
-    attention = jsparse.segment_softmax(scores, targets, len(values))  # [edges, heads]
-    heads = jax.vmap(lambda weights, x: edges.with_values(weights) @ x, in_axes=1, out_axes=1)(
-        cora.dropout(attention_key, attention, DROPOUT), cora.dropout(value_key, values, DROPOUT)
-    )
+    scores = jsparse.graph.additive_scores(edges, as_target, as_source)  # [edges, heads]
+    values, rate = cora.dropout(value_key, values, DROPOUT), 0 if key is None else DROPOUT
+    heads = jsparse.graph.attend(edges, scores, values, dropout=rate, key=attention_key)
     return heads.reshape(len(heads), -1) + layer["bias"]
 
 

@@ -1,5 +1,6 @@
 """Graph networks: attention, neighbour sampling, and batches of graphs."""
 
 from jsparse.graph.attention import attend
+from jsparse.graph.scores import additive_scores
 
-__all__ = ["attend"]
+__all__ = ["additive_scores", "attend"]

@@ -92,8 +92,8 @@ def _check_shapes(a: SparseTensor, scores: Array, x: Array) -> None:
     if scores.ndim > 2 or scores.shape[:1] != (a.capacity,):
         raise ValueError(
             f"`scores` has shape {scores.shape}, but must be [{a.capacity}, heads] or "
-            f"[{a.capacity}]: a row for each slot of `a`, padding included. Compute them from "
-            "a.indices, or with jsparse.sampled_matmul(..., heads=True)."
+            f"[{a.capacity}]: a row for each slot of `a`, padding included. Compute them with "
+            "graph.additive_scores or sampled_matmul(..., heads=True), or from a.indices."
         )
     if x.shape[: scores.ndim] != (expected := (a.shape[1], *scores.shape[1:])):
         raise ValueError(

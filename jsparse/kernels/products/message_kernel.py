@@ -50,9 +50,8 @@ class MessageKernel(Kernel):
         arrays = jax.tree.map(functools.partial(with_batch, size=size), operands[:-1], batched[:-1])
         if self._has_heads and not any(jax.tree.leaves(in_pattern)):
             wide = jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, 1), 1, 3), arrays)
-            out = self(*wide, pattern, **params)
-            heads = out.shape[1] // size
-            return jnp.moveaxis(out.reshape(out.shape[0], size, heads, *out.shape[2:]), 1, 0)
+            results = self(*wide, pattern, **params)
+            return jax.tree.map(lambda x: jnp.moveaxis(_split(x, 1, size), 1, 0), results)
         ids = (with_batch(pattern[i], in_pattern[i], size) for i in range(2))
         return as_blocks(self, arrays, Pattern(*ids), **params)
 
@@ -76,7 +75,11 @@ def as_blocks(
         num_cols=size * num_cols,
         **params,
     )
-    return jax.tree.map(lambda x: x.reshape(size, x.shape[0] // size, *x.shape[1:]), results)
+    return jax.tree.map(lambda x: _split(x, 0, size), results)
+
+
+def _split(x: Array, axis: int, size: int) -> Array:
+    return x.reshape(*x.shape[:axis], size, x.shape[axis] // size, *x.shape[axis + 1 :])
 
 
 def _where_possible(

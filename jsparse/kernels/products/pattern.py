@@ -42,6 +42,12 @@ class Pattern(NamedTuple):
         own = jnp.arange(self.capacity, dtype=self._given.dtype)
         return own if self.rows is None else self.rows, own if self.cols is None else self.cols
 
+    def of_entries(self, num_rows: int, num_cols: int) -> tuple[Array, Array]:
+        """The rows and the columns, which are both -1 for padding."""
+        rows, cols = self.spelled_out()
+        is_entry = in_range(rows, num_rows) & in_range(cols, num_cols)
+        return jnp.where(is_entry, rows, PADDING), jnp.where(is_entry, cols, PADDING)
+
     def on_gathered_rows(self, num_cols: int) -> "Pattern":
         """The same entries, for an operand that holds `x[cols[k]]` in row k."""
         rows, cols = self.spelled_out()

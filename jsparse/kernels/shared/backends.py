@@ -26,7 +26,7 @@ HANDLERS = (
     *("axis_sums", "cholesky", "cholesky_derivative", "cholesky_solve", "gate", "merge", "pool"),
     *("run_sums", "skipping_matmul", "spgemm_entries", "spgemm_offsets", "spgemm_planned"),
     *("spmm_gradients", "spmm_narrow", "substitute"),
-    *("extremes", "sddmm_by_head", "softmax", "spmm_by_head", "ties"),
+    *("extremes", "scores", "sddmm_by_head", "softmax", "spmm_by_head", "ties"),
     *("admit_keys", "find_keys", "insert_keys", "renew_rows", "touch_keys"),
 )
 

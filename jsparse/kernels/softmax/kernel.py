@@ -11,7 +11,7 @@ from jax import Array
 
 from jsparse._core.aliases import PyTree, Shaped
 from jsparse._core.capacity import require_countable
-from jsparse._core.indexing import PADDING, in_range, take_rows
+from jsparse._core.indexing import take_rows
 from jsparse.kernels.products.kernel import gather_rows, sum_by_row
 from jsparse.kernels.products.message_kernel import MessageKernel, rows_on_cpu
 from jsparse.kernels.products.pattern import Pattern
@@ -28,15 +28,10 @@ def _result_type(scores: Shaped, *_: PyTree, **shape: int) -> jax.ShapeDtypeStru
     return jax.ShapeDtypeStruct(scores.shape, scores.dtype)
 
 
-def _rows_of_entries(pattern: Pattern, num_rows: int, num_cols: int) -> Array:
-    rows, cols = pattern.spelled_out()
-    return jnp.where(in_range(rows, num_rows) & in_range(cols, num_cols), rows, PADDING)
-
-
 def _with_xla(
     platform: str, scores: Array, pattern: Pattern, *, num_rows: int, num_cols: int
 ) -> Array:
-    rows = _rows_of_entries(pattern, num_rows, num_cols)
+    rows, _ = pattern.of_entries(num_rows, num_cols)
     scores = jnp.where(rows[:, None] >= 0, scores, -math.inf)
     largest = jnp.full((num_rows, scores.shape[1]), -math.inf, scores.dtype)
     largest = largest.at[rows].max(scores, mode="drop", wrap_negative_indices=False)
@@ -48,7 +43,7 @@ def _with_xla(
 def _of_tangents(
     tangents: Array, weights: Array, pattern: Pattern, *, num_rows: int, num_cols: int
 ) -> Array:
-    rows = _rows_of_entries(pattern, num_rows, num_cols)
+    rows, _ = pattern.of_entries(num_rows, num_cols)
     terms = weights * jnp.where(rows[:, None] >= 0, tangents, 0)
     return terms - weights * gather_rows(sum_by_row(terms, rows, num_rows), rows)
 

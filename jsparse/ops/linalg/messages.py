@@ -9,7 +9,6 @@ from jax import Array, vmap
 
 from jsparse._core.dimensions import exceeds
 from jsparse._core.indexing import (
-    PADDING,
     accumulator_dtype,
     along_rows,
     float_dtype,
@@ -77,6 +76,5 @@ def _rows_that_are_read(x: Array, pattern: Pattern, num_rows: int) -> tuple[Arra
     """
     if not exceeds(x.shape[0], 2 * pattern.capacity):
         return x, pattern
-    rows, cols = pattern.spelled_out()
-    gathered = gather_rows(x, jnp.where(in_range(rows, num_rows), cols, PADDING))
-    return gathered, Pattern(*pattern.on_gathered_rows(x.shape[0]).spelled_out())
+    rows, cols = pattern.of_entries(num_rows, x.shape[0])
+    return gather_rows(x, cols), Pattern(*Pattern(rows, None).spelled_out())
