@@ -36,9 +36,10 @@ if [[ $kind == sanitized ]]; then
 fi
 
 run_tests() { "$python" -S -m pytest -q --capture=sys -k 'not xla and not cuda and not backends' "$@"; }
-run_tests tests/kernels tests/tables/test_key_index.py tests/io/test_example.py tests/io/test_strings.py &
+loops=(tests/kernels tests/graph tests/ops/linalg/test_messages.py)
+run_tests "${loops[@]}" tests/tables/test_key_index.py tests/io/test_example.py tests/io/test_strings.py &
 widest=$!
 for isa in avx2 baseline; do
-  JSPARSE_CPU_ISA=$isa run_tests tests/kernels
+  JSPARSE_CPU_ISA=$isa run_tests "${loops[@]}"
 done
 wait $widest

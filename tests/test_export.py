@@ -82,6 +82,8 @@ def products(table, indices, weights, x, **_):
         jsparse.prepare(a) @ table[:, 0],
         a @ jnp.stack([table, 2 * table]),
         jsparse.sampled_matmul(x, table, a, transpose_b=True).values,
+        jsparse.sparse_dense_matmul(a, table, reduce="max"),
+        jsparse.graph.attend(a, jsparse.graph.additive_scores(a, x, table), table),
         jax.grad(lambda values: ((a.with_values(values) @ table) * x).sum())(weights),
     ]
 

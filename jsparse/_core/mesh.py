@@ -33,6 +33,12 @@ def axes_of(x: Shaped) -> list[MeshAxes]:
     return [() if names is None else tuple(jax.tree.leaves(names)) for names in spec]
 
 
+def axes_of_batch(operands: PyTree, batched: PyTree) -> MeshAxes:
+    """How the first axis is split of those arrays for which `batched` is true."""
+    pairs = zip(jax.tree.leaves(operands), jax.tree.leaves(batched), strict=True)
+    return max((axes_of(x)[0] for x, is_batched in pairs if is_batched), key=len)
+
+
 def spec_of(*dimensions: MeshAxes) -> P:
     return P(*(names or None for names in dimensions))
 

@@ -7,7 +7,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jsparse
-from jsparse.graph import attend
+from jsparse.graph import additive_scores, attend
 
 from helpers import assert_close, messy_tensor, random_values
 from messages import attended, awkward_graph
@@ -101,6 +101,18 @@ def test_many_signals_on_one_graph(rng):
     batch = np.stack([scores, 2 * scores])
     results = jax.vmap(with_gradients, (None, 0, None, None))(a, batch, x, cotangent)
     assert_close(tuple(own[1] for own in results), attended(a, batch[1], x, cotangent))
+
+
+@pytest.mark.slow
+def test_a_batch_that_is_split_over_devices(rng):
+    def gradient(a, x):
+        return jax.grad(lambda x: attend(a, additive_scores(a, x, x), x).sum())(x)
+
+    examples = [(messy_tensor(rng, (5, 5)), random_values(rng, (5, 2))) for _ in range(2)]
+    batch, expected = jax.tree.map(lambda *x: np.stack(x), *examples), gradient(*examples[1])
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        gradients = jax.jit(jax.vmap(gradient))(*jax.device_put(batch, jax.P("data")))
+    assert_close(np.asarray(gradients)[1], expected)
 
 
 @pytest.mark.slow

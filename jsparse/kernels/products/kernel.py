@@ -11,7 +11,7 @@ from jsparse._core.aliases import DTypeLike, PyTree
 from jsparse._core.capacity import require_countable
 from jsparse._core.dimensions import exceeds
 from jsparse._core.indexing import accumulator_dtype
-from jsparse._core.mesh import MeshAxes, axes_of, explicit_mesh, split_as
+from jsparse._core.mesh import MeshAxes, axes_of, axes_of_batch, explicit_mesh, split_as
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.heads import sddmm_by_head, spmm_by_head
 from jsparse.kernels.products.pattern import Pattern, fold_batch, with_batch
@@ -152,7 +152,9 @@ def _batch_spmm(
         rows = fold_batch(with_batch(rows, in_pattern.rows, size), num_rows)
     out = spmm(weights, x, Pattern(rows, cols), size * num_rows, dtype, is_rounded=is_rounded)
     out = out.reshape(size, num_rows, *x.shape[1:])
-    return split_as(out, (), row_axes, *axes_of(out)[2:]) if row_axes else out
+    others = [row_axes or axes_of(out)[1], *axes_of(out)[2:]]
+    free = tuple(name for name in axes_of_batch(operands, batched) if name not in sum(others, ()))
+    return split_as(out, free, *others)
 
 
 def _batch_sddmm(size: int, operands: PyTree, batched: PyTree) -> Array:

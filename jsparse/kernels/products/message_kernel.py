@@ -12,6 +12,7 @@ from jax import Array, lax
 from jsparse._core.aliases import PyTree
 from jsparse._core.dimensions import is_symbolic
 from jsparse._core.indexing import PADDING, in_range
+from jsparse._core.mesh import axes_of_batch, split_as, whole
 from jsparse._core.primitive import Version
 from jsparse.kernels.compress.kernel import CompressedRows, compress_natively
 from jsparse.kernels.products.pattern import Pattern, fold_batch, with_batch
@@ -46,6 +47,11 @@ class MessageKernel(Kernel):
     def _batch(self, size: int, operands: PyTree, batched: PyTree, **params: Any) -> PyTree:
         if size == 0:
             return self._batch_in_a_loop(size, operands, batched, **params)
+        results = self._as_one(size, whole(operands), batched, **params)
+        return jax.tree.map(lambda x: split_as(x, axes_of_batch(operands, batched)), results)
+
+    def _as_one(self, size: int, operands: PyTree, batched: PyTree, **params: Any) -> PyTree:
+        """A batch becomes more heads of a pattern that it shares, or else a block-diagonal one."""
         pattern, in_pattern = operands[-1], batched[-1]
         arrays = jax.tree.map(functools.partial(with_batch, size=size), operands[:-1], batched[:-1])
         if self._has_heads and not any(jax.tree.leaves(in_pattern)):

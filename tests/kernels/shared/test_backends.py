@@ -29,7 +29,15 @@ a = jsparse.SparseTensor(places, rng.standard_normal(200_000, np.float32), (5000
 def products(a, prepared, x):
     out, pullback = jax.vjp(lambda values, x: prepared.with_values(values) @ x, prepared.values, x)
     return a @ x, a @ x[:, :8], out, *pullback(out), jsparse.reduce_sum(prepared, 1)
-results = [*new, *products(a, jsparse.prepare(a), params[1])]
+def messages(x, a):
+    x = jsparse.sparse_dense_matmul(a, x, reduce="max").reshape(5000, 5, 10)
+    scores = jsparse.graph.additive_scores(a, x[:, :, 0], x[:, :, 1])
+    return jsparse.graph.attend(a, scores, x)
+@jax.jit
+def of_messages(x, a):
+    out, pullback = jax.vjp(lambda x: messages(x, a), x)
+    return out, *pullback(out)
+results = [*new, *products(a, jsparse.prepare(a), params[1]), *of_messages(params[1], a)]
 print(hashlib.sha256(np.concatenate([np.ravel(x) for x in results])).hexdigest())
 """
 
