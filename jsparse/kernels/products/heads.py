@@ -53,9 +53,9 @@ def _heads_as_blocks(
     run: Version, first: Array, second: Array, pattern: Pattern, **shape: int
 ) -> Array:
     """CUDA has no kernels for heads, but runs those for one head on a block for each."""
-    ids = (jnp.broadcast_to(x, (first.shape[1], *x.shape)) for x in pattern.spelled_out())
+    rows, cols = (jnp.broadcast_to(x, (first.shape[1], *x.shape)) for x in pattern.spelled_out())
     arrays = [jnp.moveaxis(x, 1, 0) for x in (first, second)]
-    return jnp.moveaxis(as_blocks(run, arrays, Pattern(*ids), **shape), 0, 1)
+    return jnp.moveaxis(as_blocks(run, arrays, Pattern(rows, cols), **shape), 0, 1)
 
 
 def _spmm_natively(
@@ -108,7 +108,9 @@ _spmm_kernel.define_bilinear(_transpose_spmm)
 _sddmm_kernel = MessageKernel(
     "sddmm_by_head",
     result_types=_sddmm_type,
-    xla=lambda *operands, **_: sddmm_with_xla(*operands, has_heads=True),
+    xla=lambda platform, a, b, pattern, **_: sddmm_with_xla(
+        platform, a, b, pattern, has_heads=True
+    ),
     native=_sddmm_natively,
     has_heads=True,
     platforms=("cpu", "cuda"),

@@ -58,8 +58,8 @@ class MessageKernel(Kernel):
             wide = jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, 1), 1, 3), arrays)
             results = self(*wide, pattern, **params)
             return jax.tree.map(lambda x: jnp.moveaxis(_split(x, 1, size), 1, 0), results)
-        ids = (with_batch(pattern[i], in_pattern[i], size) for i in range(2))
-        return as_blocks(self, arrays, Pattern(*ids), **params)
+        rows, cols = (with_batch(pattern[i], in_pattern[i], size) for i in range(2))
+        return as_blocks(self, arrays, Pattern(rows, cols), **params)
 
 
 def as_blocks(
