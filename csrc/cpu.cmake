@@ -25,6 +25,8 @@ add_library(jsparse_cpu MODULE
   csrc/keys/insert.cc
   csrc/keys/renew.cc
   csrc/merge/merge.cc
+  csrc/neighbors/draw.cc
+  csrc/neighbors/number.cc
   csrc/pool/pool.cc
   csrc/products/gradients.cc
   csrc/products/heads.cc

@@ -37,6 +37,7 @@ WITHOUT_CONSTRUCTOR = {
     "Linear",
     "MatmulPlan",
     "Model",
+    "PreparedWeights",
     "Tables",
     "Unigrams",
 }

@@ -170,6 +170,24 @@ class SparseTensor:
         """Whether this matrix holds the compressed rows and columns that `jsparse.prepare` adds."""
         return self._compressed is not None
 
+    def row_offsets(self) -> Array:
+        """`[rows + 1]` for a prepared matrix, as SciPy's `indptr`.
+
+        Row `i` has the slots from `offsets[i]` up to `offsets[i + 1]`. Padding comes last.
+
+        Examples:
+            >>> a = jsparse.SparseTensor([[2, 0], [0, 1], [0, 2]], [1.0, 2.0, 3.0], (3, 3))
+            >>> print(jsparse.prepare(a).row_offsets())
+            [0 2 2 3]
+        """
+        if not self.is_prepared or self._compressed[0].slots is not None:
+            cause = "is the transpose of a prepared one" if self.is_prepared else "is not prepared"
+            raise ValueError(
+                f"This tensor {cause}, so its slots need not be in the order of its rows. Take "
+                "the offsets, and the slots, from jsparse.prepare(tensor)."
+            )
+        return self._compressed[0].offsets
+
     def entry_mask(self) -> Array:
         """`[capacity]` booleans: true for an entry, false for padding."""
         self._require_coordinates()

@@ -5,6 +5,7 @@ All of it runs on the host. The formats' libraries come with `pip install 'jspar
 
 from jsparse.io.archives import load, read_npz, save, write_npz
 from jsparse.io.columns import from_arrow
+from jsparse.io.edge_lists import read_edge_list
 from jsparse.io.example import (
     FixedLenFeature,
     SparseFeature,
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "pad_batch",
     "parse_example",
+    "read_edge_list",
     "read_examples",
     "read_matrix_market",
     "read_npz",

@@ -165,11 +165,15 @@ def capacities_of(fields: list[Field], capacity: Capacity) -> list[int | Rule]:
     return [capacity.get(field.key, "auto") for field in fields]  # An array has no use for it.
 
 
+def power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
 def choose_slots(field: Field, count: int, capacity: int | Rule, truncate: bool) -> int:
     """The number of slots for a batch of `count` entries."""
     if isinstance(capacity, str):
         require_choice(capacity, get_args(Rule), "capacity")
-        return count if capacity == "auto" else 1 << max(count - 1, 0).bit_length()
+        return count if capacity == "auto" else power_of_two(count)
     if count > as_size(capacity, "capacity") and not truncate:
         raise ValueError(
             f"A batch of `{field.name}` has {count} entries, but its capacity is {capacity}. Pass "
@@ -197,7 +201,7 @@ def pad_fields(
             num_dropped += max(0, len(field.data.values) - slots)
             padded.append(_padded_tensor(field.data, size, slots, field.name))
         else:
-            padded.append(_extended(field.data, size, _padding_row(field.data)))
+            padded.append(with_padding_rows(field.data, size))
     mask = np.arange(size) < count
     return Batch(structure.unflatten(padded), mask, np.array(num_dropped, np.int32))
 
@@ -223,10 +227,10 @@ def _first_of_each_row(rows: np.ndarray, count: int) -> np.ndarray:
     return np.sort(by_row[np.argsort(positions, kind="stable")[:count]])
 
 
-def _padding_row(array: np.ndarray) -> int | str | bytes:
+def with_padding_rows(array: np.ndarray, length: int) -> np.ndarray:
     if isinstance(array, HostKeys):
-        return int(PADDING_WORD)
-    return PADDING if array.dtype.kind == "i" else _blank(array)
+        return _extended(array, length, int(PADDING_WORD))
+    return _extended(array, length, PADDING if array.dtype.kind == "i" else _blank(array))
 
 
 def _blank(array: np.ndarray) -> int | str | bytes:

@@ -1,8 +1,9 @@
 """Cuts data that are in memory into batches, and a batch into examples."""
 
+import abc
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Self, overload
+from typing import Self, TypeVar, overload
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from jsparse.io.padding import (
     host_fields,
     pad_fields,
 )
+
+Made = TypeVar("Made")
 
 
 def batches(
@@ -107,33 +110,24 @@ class SlicedRows:
         return Entries(indices, self._values.take(slots, axis=0), (len(rows), *self._shape[1:]))
 
 
-class _Batches(Sequence[Batch]):
+class Epochs(Sequence[Made]):
+    """A lazy sequence of batches, which knows the examples of each. Subclasses make the batches."""
+
     def __init__(
-        self,
-        data: PyTree,
-        batch_size: int,
-        seed: int | None,
-        epochs: int,
-        capacity: Capacity,
-        drop_remainder: bool,
-        truncate: bool,
+        self, count: int, batch_size: int, seed: int | None, epochs: int, drop_remainder: bool
     ) -> None:
-        fields, self._structure = host_fields(data)
-        self._count, self._batch_size = count_examples(fields), as_batch_size(batch_size)
+        self._count, self._batch_size = count, as_batch_size(batch_size)
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise TypeError(f"`seed` is {seed!r}, but must be None or an integer, 0 or more.")
-        self._seed = seed
-        self._epochs, self._truncate = as_size(epochs, "epochs"), truncate
+        self._seed, self._epochs = seed, as_size(epochs, "epochs")
         full, remainder = divmod(self._count, self._batch_size)
         self._per_epoch = full + bool(remainder and not drop_remainder)
         self._steps = range(self._epochs * self._per_epoch)
-        self._capacities = capacities_of(fields, capacity)
-        self._fields = [
-            Field(f.path, SlicedRows(f.data)) if isinstance(f.data, Entries) else f for f in fields
-        ]
         self._latest_order: tuple[int, np.ndarray] = (-1, np.arange(0))
-        for i, count in self._fullest().items():
-            self._capacities[i] = choose_slots(fields[i], count, self._capacities[i], truncate)
+
+    @abc.abstractmethod
+    def _make(self, rows: np.ndarray) -> Made:
+        """The batch of these examples."""
 
     def _order(self, epoch: int) -> np.ndarray:
         """The examples of an epoch's batches."""
@@ -146,32 +140,67 @@ class _Batches(Sequence[Batch]):
             self._latest_order = (epoch, order)
         return order
 
-    def _fullest(self) -> dict[int, int]:
-        """For each tensor's field, the most entries that it has in any batch."""
-        fullest = {
-            i: 0 for i, field in enumerate(self._fields) if isinstance(field.data, SlicedRows)
-        }
+    def _rows(self, step: int) -> np.ndarray:
+        """The examples of a batch."""
+        epoch, within = divmod(step, self._per_epoch)
+        return self._order(epoch)[within * self._batch_size :][: self._batch_size]
+
+    def _totals(self, lengths: np.ndarray, epoch: int) -> np.ndarray:
+        """For each of an epoch's batches, the sum of its examples' `lengths`."""
         starts = np.arange(self._per_epoch) * self._batch_size
-        for epoch in range(self._epochs):
-            for i in fullest:
-                counts = np.add.reduceat(self._fields[i].data.lengths[self._order(epoch)], starts)
-                fullest[i] = max(fullest[i], int(counts.max(initial=0)))
-        return fullest
+        return np.add.reduceat(lengths[self._order(epoch)], starts)
 
     def __len__(self) -> int:
         return len(self._steps)
 
     @overload
-    def __getitem__(self, index: int) -> Batch: ...
+    def __getitem__(self, index: int) -> Made: ...
     @overload
     def __getitem__(self, index: slice) -> Self: ...
-    def __getitem__(self, index: int | slice) -> Batch | Self:
+    def __getitem__(self, index: int | slice) -> Made | Self:
         if isinstance(index, slice):
             part = copy.copy(self)
             part._steps = self._steps[index]
             return part
-        epoch, step = divmod(self._steps[index], self._per_epoch)
-        rows = self._order(epoch)[step * self._batch_size :][: self._batch_size]
+        return self._make(self._rows(self._steps[index]))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} batches of {self._batch_size} rows, seed={self._seed}>"
+
+
+class _Batches(Epochs[Batch]):
+    def __init__(
+        self,
+        data: PyTree,
+        batch_size: int,
+        seed: int | None,
+        epochs: int,
+        capacity: Capacity,
+        drop_remainder: bool,
+        truncate: bool,
+    ) -> None:
+        fields, self._structure = host_fields(data)
+        super().__init__(count_examples(fields), batch_size, seed, epochs, drop_remainder)
+        self._truncate = truncate
+        self._capacities = capacities_of(fields, capacity)
+        self._fields = [
+            Field(f.path, SlicedRows(f.data)) if isinstance(f.data, Entries) else f for f in fields
+        ]
+        for i, count in self._fullest().items():
+            self._capacities[i] = choose_slots(fields[i], count, self._capacities[i], truncate)
+
+    def _fullest(self) -> dict[int, int]:
+        """For each tensor's field, the most entries that it has in any batch."""
+        fullest = {
+            i: 0 for i, field in enumerate(self._fields) if isinstance(field.data, SlicedRows)
+        }
+        for epoch in range(self._epochs):
+            for i in fullest:
+                counts = self._totals(self._fields[i].data.lengths, epoch)
+                fullest[i] = max(fullest[i], int(counts.max(initial=0)))
+        return fullest
+
+    def _make(self, rows: np.ndarray) -> Batch:
         fields = [
             Field(
                 f.path,
@@ -182,6 +211,3 @@ class _Batches(Sequence[Batch]):
         return pad_fields(
             fields, self._structure, self._batch_size, self._capacities, self._truncate
         )
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} batches of {self._batch_size} rows, seed={self._seed}>"

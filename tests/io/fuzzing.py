@@ -209,6 +209,7 @@ def text(rng, path):
             (io.read_matrix_market, b"array integer general\n1 2\n1\n3\n"),
             (io.read_svmlight, b"# zero-based\n1 qid:2 3:1 0:2.5\n-1\n"),
             (io.read_svmlight, b"1,2 3:1\n 2:1\n"),
+            (io.read_edge_list, b"# From, to\n0 2\n11\t2\n"),
         ]
     )
     banner = b"%%MatrixMarket matrix " if read is io.read_matrix_market else b""

@@ -28,6 +28,7 @@ HANDLERS = (
     *("spmm_gradients", "spmm_narrow", "substitute"),
     *("extremes", "scores", "sddmm_by_head", "softmax", "spmm_by_head", "ties"),
     *("admit_keys", "find_keys", "insert_keys", "renew_rows", "touch_keys"),
+    *("draw_neighbors", "number_nodes"),
 )
 
 

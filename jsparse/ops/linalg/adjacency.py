@@ -55,7 +55,7 @@ def normalize_adjacency(
     """
     require_choice(mode, get_args(Mode), "mode")
     require_on_failure(on_error)
-    a = _with_self_loops(as_square(a)) if add_self_loops else as_matrix(a)
+    a = with_self_loops(as_square(a)) if add_self_loops else as_matrix(a)
     weights, least = _normalized_weights(a, mode)
     if least is not None and on_error == "raise":
         weights = report_nans(weights, least < 0, _describe_degree, least)
@@ -71,7 +71,7 @@ def _describe_degree(degree: np.ndarray) -> str:
 
 @keeps_patterns
 @jax.jit
-def _with_self_loops(a: SparseTensor) -> SparseTensor:
+def with_self_loops(a: SparseTensor) -> SparseTensor:
     nodes = [axis.ravel() for axis in jnp.indices(a.shape[:-1], a.indices.dtype)]
     indices = jnp.concatenate([a.indices, jnp.stack([*nodes, nodes[-1]], axis=1)])
     values = jnp.concatenate([a.values, jnp.ones(len(nodes[0]), a.dtype)])
