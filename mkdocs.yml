@@ -33,6 +33,7 @@ nav:
   - input.md
   - graphs.md
   - linear-algebra.md
+  - scipy.md
   - tensorflow.md
   - examples.md
   - hardware.md

@@ -27,6 +27,7 @@ add_library(jsparse_cpu MODULE
   csrc/merge/merge.cc
   csrc/neighbors/draw.cc
   csrc/neighbors/number.cc
+  csrc/pick/pick.cc
   csrc/pool/pool.cc
   csrc/products/gradients.cc
   csrc/products/heads.cc

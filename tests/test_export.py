@@ -1,9 +1,5 @@
 """One exported model serves batches of any size, with or without jsparse."""
 
-import os
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np

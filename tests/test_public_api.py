@@ -29,7 +29,7 @@ MODULES = [
 ]
 # The adapters, which need an import of their own, and what each adapts to.
 FRAMEWORKS = {"jsparse.keras": "keras", "jsparse.lineax": "lineax", "jsparse.nnx": "flax.nnx"}
-OPERATOR = re.compile(r"__(abs|call|getitem|len|neg|r?(add|matmul|mul|sub|truediv))__")
+OPERATOR = re.compile(r"__(abs|call|getitem|len|neg|pow|r?(add|matmul|mul|sub|truediv))__")
 # Only jsparse makes these, or they have their framework's constructor.
 WITHOUT_CONSTRUCTOR = {
     "CholeskyAnalysis",

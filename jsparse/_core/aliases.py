@@ -33,3 +33,4 @@ SameTree = TypeVar("SameTree")
 TreeDef: TypeAlias = Any
 ArrowArray: TypeAlias = Any
 ScipyMatrix: TypeAlias = Any
+TorchTensor: TypeAlias = Any

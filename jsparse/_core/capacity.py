@@ -11,16 +11,16 @@ from jax import Array
 from jsparse._core.checks import as_size, require_choice
 from jsparse._core.dimensions import exceeds
 from jsparse._core.failures import OnError, guard
+from jsparse._core.host import is_on_host, on_host, resized_rows, xp
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
 from jsparse._core.known_patterns import is_under_jit, keeps_patterns
+from jsparse._core.round_sizes import FEW_SLOTS
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
 
 Sparse = TypeVar("Sparse", SparseTensor, IndexedSlices)
 
 MOST_SLOTS = 2**31 - 2
-# So few slots cost next to nothing.
-_FEW_SLOTS = 2**12
 
 
 def require_countable(slots: int) -> None:
@@ -33,6 +33,8 @@ def require_countable(slots: int) -> None:
 
 def true_positions(mask: Array, size: int) -> Array:
     """The first `size` positions at which the vector `mask` is true, then -1."""
+    if is_on_host():
+        return resized_rows(xp.flatnonzero(mask).astype(np.int32), size, PADDING)
     targets = jnp.where(mask, jnp.cumsum(mask, dtype=np.int32) - 1, size)
     positions = jnp.arange(len(mask), dtype=np.int32)
     return jnp.full(size, PADDING, np.int32).at[targets].set(positions, mode="drop")
@@ -44,12 +46,18 @@ def take_slots(tensor: SparseTensor, slots: Array) -> SparseTensor:
     return SparseTensor._unchecked(indices, values, tensor.shape)
 
 
+@on_host
 @keeps_patterns
 @jax.jit
 def compact(tensor: SparseTensor, keep: Array | None = None) -> tuple[SparseTensor, Array]:
-    """Moves the entries that `keep` allows to the front, in order, and counts them."""
+    """Moves the entries that `keep` allows to the front, in order, and counts them.
+
+    On the host no padding is left behind them.
+    """
     keep = tensor.entry_mask() if keep is None else tensor.entry_mask() & keep
-    return take_slots(tensor, true_positions(keep, tensor.capacity)), keep.sum(dtype=np.int32)
+    count = keep.sum(dtype=np.int32)
+    slots = true_positions(keep, int(count) if is_on_host() else tensor.capacity)
+    return take_slots(tensor, slots), count
 
 
 @jax.jit
@@ -84,7 +92,7 @@ def choose_expanded_capacity(count: Array, distinct: int, bound: int, capacity: 
 
     Only repeated coordinates can take the count past `distinct`, which is far smaller.
     """
-    size = choose_capacity(count, min(bound, max(distinct, _FEW_SLOTS)), capacity)
+    size = choose_capacity(count, min(bound, max(distinct, FEW_SLOTS)), capacity)
     if size > MOST_SLOTS:
         raise ValueError(
             f"The result may need {size} slots or more, but the limit is {MOST_SLOTS}. "
@@ -123,10 +131,9 @@ def fit(
     return guard_overflow(result, count, bound, on_error)
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnames="capacity")
 def _resize(tensor: SparseTensor, capacity: int) -> SparseTensor:
-    extra = max(0, capacity - tensor.capacity)
-    indices = jnp.pad(tensor.indices[:capacity], ((0, extra), (0, 0)), constant_values=PADDING)
-    values = jnp.pad(tensor.values[:capacity], (0, extra))
-    return SparseTensor._unchecked(indices, values, tensor.shape)
+    indices = resized_rows(tensor.indices, capacity, PADDING)
+    return SparseTensor._unchecked(indices, resized_rows(tensor.values, capacity), tensor.shape)

@@ -1,7 +1,7 @@
 """Checks of arguments that several families of ops share."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import jax
@@ -17,6 +17,7 @@ from jsparse._core.indexing import (
     as_indices,
     is_concrete,
     is_foreign_sparse,
+    is_torch_sparse,
 )
 from jsparse._core.mesh import explicit_mesh
 from jsparse._core.slices import IndexedSlices
@@ -49,7 +50,7 @@ def require_sparse(value: object, name: str) -> SparseTensor:
 
 def _way_to_a_tensor(value: object) -> str:
     if is_foreign_sparse(value):
-        return "Convert it with SparseTensor.from_scipy or SparseTensor.from_bcoo."
+        return "Convert it with SparseTensor.from_scipy, from_bcoo or from_torch."
     if isinstance(value, IndexedSlices):
         return "Work on the `.values` of jsparse.coalesce(slices), or on jsparse.to_dense(slices)."
     return (
@@ -67,14 +68,13 @@ def require_one_example(slices: IndexedSlices, name: str) -> IndexedSlices:
     return slices
 
 
-def as_sparse(value: object, name: str) -> SparseTensor:
-    """A tensor as it is, or the tensor of a sparse array of SciPy's or of JAX's."""
-    if is_foreign_sparse(value):
-        convert: Callable[[Any], SparseTensor] = (
-            SparseTensor.from_scipy if hasattr(value, "tocoo") else SparseTensor.from_bcoo
-        )
-        return convert(value)
-    return require_sparse(value, name)
+def as_sparse(value: Any, name: str) -> SparseTensor:
+    """A tensor as it is, or the tensor of a sparse array of SciPy's, JAX's or PyTorch's."""
+    if not is_foreign_sparse(value):
+        return require_sparse(value, name)
+    if is_torch_sparse(value):
+        return SparseTensor.from_torch(value)
+    return (SparseTensor.from_scipy if hasattr(value, "tocoo") else SparseTensor.from_bcoo)(value)
 
 
 def is_any_sparse(value: object) -> "TypeIs[SparseTensor]":

@@ -1,4 +1,4 @@
-"""Imports the packages of the `io` extra when they are first needed."""
+"""Imports optional packages when they are first needed."""
 
 import importlib
 from types import ModuleType
@@ -12,7 +12,8 @@ def require(module: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         root = module.partition(".")[0]
+        requirement = root if root == "torch" else "'jsparse[io]'"
         raise ImportError(
             f"This needs the package {_DISTRIBUTIONS.get(root, root)}. Install it with "
-            "`pip install 'jsparse[io]'`."
+            f"`pip install {requirement}`."
         ) from error

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, SameArray, Scalar, Shape
 from jsparse._core.dimensions import exceeds, is_symbolic
+from jsparse._core.host import converted, is_on_host, to_device, xp
 from jsparse._core.keys import KEYS_NEED_ROWS, HostKeys
 
 PADDING = -1
@@ -33,7 +34,7 @@ def computed_at_once(*inputs: PyTree) -> contextlib.AbstractContextManager[None]
     No tracer may then be used in it. It does nothing inside `shard_map`, which cannot close over
     an array of the mesh outside it.
     """
-    is_possible = is_concrete(inputs) and not is_in_shard_map()
+    is_possible = not is_on_host() and is_concrete(inputs) and not is_in_shard_map()
     return untraced() if is_possible else contextlib.nullcontext()
 
 
@@ -52,8 +53,12 @@ def untraced() -> Iterator[None]:
 
 
 def is_foreign_sparse(x: object) -> bool:
-    """Whether this is a sparse array of SciPy's or of JAX's, neither of which need be imported."""
-    return hasattr(type(x), "tocoo") or hasattr(type(x), "nse")
+    """Whether this is a sparse array of SciPy's, JAX's or PyTorch's. None need be imported."""
+    return hasattr(type(x), "tocoo") or hasattr(type(x), "nse") or is_torch_sparse(x)
+
+
+def is_torch_sparse(x: Any) -> bool:
+    return hasattr(type(x), "to_sparse_coo") and "sparse" in str(x.layout)
 
 
 def as_array(data: ArrayLike, name: str, on_host: bool = False) -> Array:
@@ -61,6 +66,7 @@ def as_array(data: ArrayLike, name: str, on_host: bool = False) -> Array:
 
     `on_host`, the result is a NumPy array in that dtype, and no device is touched.
     """
+    on_host = on_host or is_on_host()
     if isinstance(data, Array) and not on_host:
         return data
     if is_foreign_sparse(data):
@@ -81,7 +87,7 @@ def as_array(data: ArrayLike, name: str, on_host: bool = False) -> Array:
         require_fit(host, jax.dtypes.canonicalize_dtype(host.dtype), name)
     if on_host:
         return cast(Array, host.astype(jax.dtypes.canonicalize_dtype(host.dtype)))
-    return jnp.asarray(data if isinstance(data, int | float | complex) else host)
+    return jnp.asarray(data) if isinstance(data, int | float | complex) else to_device(host)
 
 
 def require_fit(integers: np.ndarray, dtype: DTypeLike, name: str) -> None:
@@ -124,7 +130,7 @@ def as_indices(data: ArrayLike, name: str, on_host: bool = False) -> Array:
             require_fit(np.asarray(data), dtype, name)
         else:
             array = jnp.minimum(array, np.iinfo(dtype).max)
-    return array.astype(dtype)
+    return array.astype(dtype) if on_host else converted(array, dtype)
 
 
 def in_range(ids: SameArray, bound: int) -> SameArray:
@@ -159,7 +165,12 @@ def read_rows(x: Array, ids: Array) -> Array:
 def take_rows(x: Array, ids: Array, fill: Scalar = 0) -> Array:
     """`x[ids]`, with `fill` for negative and too-large ids."""
     if x.shape[0] == 0:
-        return jnp.full((*ids.shape, *x.shape[1:]), fill, x.dtype)
+        return xp.full((*ids.shape, *x.shape[1:]), fill, x.dtype)
+    if is_on_host():
+        rows = x.take(ids, axis=0, mode="clip")
+        if ids.size and (ids.min() < 0 or ids.max() >= len(x)):
+            rows[~in_range(ids, len(x))] = fill
+        return rows
     rows = read_rows(x, ids)
     return jnp.where(along_rows(in_range(ids, x.shape[0]), rows), rows, jnp.asarray(fill, x.dtype))
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jsparse._core.aliases import PyTree
+from jsparse._core.host import is_eager
 from jsparse._core.indexing import is_concrete, is_in_shard_map, untraced
 from jsparse._core.strings import is_sparse
 from jsparse._core.tensor import SparseTensor
@@ -21,7 +22,7 @@ Result = TypeVar("Result")
 
 def is_under_jit() -> bool:
     """Whether even work on constants is being traced. Eager `grad` and `vmap` do it at once."""
-    return not is_concrete(_nothing())
+    return not (is_eager() or is_concrete(_nothing()))
 
 
 _nothing = jax.jit(lambda: False)

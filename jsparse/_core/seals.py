@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Literal, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.random import define_prng_impl
 
 from jsparse._core.aliases import PyTree
+from jsparse._core.host import is_on_host, on_host, xp
 from jsparse._core.indexing import PADDING
 
 Contents = Literal["IndexedSlices ids", "SparseTensor coordinates"]
@@ -51,20 +51,37 @@ def _wrap(words: Array, contents: Contents) -> Array:
     return jax.random.wrap_key_data(words, impl=_key_impl(contents, words.shape[-1]))
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def seal(ids: Array, contents: Contents) -> Array:
-    # Offset, so that a tree of zeros is all padding.
-    words = lax.bitcast_convert_type(ids - PADDING, np.uint32)
-    words = words[..., None] if words.ndim == ids.ndim else words
-    return _wrap(jnp.concatenate([words, words], axis=-1), contents)
+    return _wrap(_as_words(ids), contents)
 
 
+@on_host
 @jax.jit
+def _as_words(ids: Array) -> Array:
+    # Offset, so that a tree of zeros is all padding.
+    words = _reinterpreted(ids - PADDING, np.uint32)
+    words = words[..., None] if words.ndim == ids.ndim else words
+    return xp.concatenate([words, words], axis=-1)
+
+
 def unseal(sealed: Array) -> Array:
-    words = jax.random.key_data(sealed)
+    return _as_ids(jax.random.key_data(sealed))
+
+
+@on_host
+@jax.jit
+def _as_ids(words: Array) -> Array:
     if words.shape[-1] == 2:
-        return lax.bitcast_convert_type(words[..., 0], np.int32) + PADDING
-    return lax.bitcast_convert_type(words[..., :2], np.int64) + PADDING
+        return _reinterpreted(words[..., 0], np.int32) + PADDING
+    return _reinterpreted(words[..., :2], np.int64) + PADDING
+
+
+def _reinterpreted(x: Array, dtype: type[np.integer]) -> Array:
+    """The same bits. The last axis holds the two halves of a 64-bit integer."""
+    if not is_on_host():
+        return lax.bitcast_convert_type(x, dtype)
+    bits = (x if dtype == np.int64 else x[..., None]).copy().view(dtype)
+    return bits[..., 0] if bits.shape[-1] == 1 else bits
 
 
 def is_sealed(leaf: object) -> bool:

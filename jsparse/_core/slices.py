@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Scalar, Shape
+from jsparse._core.host import on_host, xp
 from jsparse._core.indexing import (
     accumulator_dtype,
     along_rows,
@@ -153,10 +154,7 @@ class IndexedSlices(metaclass=_NamedWithRemedy):
     def _terms(self) -> RowTerms:
         sealed, values, sources, weights, unit = self._leaves
         if weights is not None:
-            unit = unit[..., None]  # After `vmap` every leaf has leading axes.
-            weights = (weights / jnp.where(unit == 0, 1, unit)).astype(
-                accumulator_dtype(values.dtype)
-            )
+            weights = _per_unit(weights, unit, accumulator_dtype(values.dtype))
         return RowTerms(unseal(sealed), values, sources, weights)
 
     @property
@@ -300,6 +298,12 @@ def is_slices(x: object) -> bool:
 def is_sparse_or_slices(x: object) -> bool:
     """For `is_leaf`: what a gradient can be besides an array."""
     return isinstance(x, SparseTensor | IndexedSlices)
+
+
+@on_host
+def _per_unit(weights: Array, unit: Array, dtype: np.dtype) -> Array:
+    unit = unit[..., None]  # After `vmap` every leaf has leading axes.
+    return (weights / xp.where(unit == 0, 1, unit)).astype(dtype)
 
 
 def _require_scalar(scalar: Scalar) -> Scalar:

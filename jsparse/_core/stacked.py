@@ -7,9 +7,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape
+from jsparse._core.host import on_host, xp
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.tensor import SparseTensor
 
@@ -96,9 +97,10 @@ def as_stacked(batch: SparseTensor) -> StackedTensor:
     return StackedTensor(examples, jnp.zeros(slots[:-1], np.float32))
 
 
+@on_host
 @keeps_patterns
 @jax.jit
 def _joined_indices(indices: Array) -> Array:
     slots = indices.shape[:-1]
-    leading = [lax.broadcasted_iota(indices.dtype, (*slots, 1), k) for k in range(len(slots) - 1)]
-    return lax.collapse(jnp.concatenate([*leading, indices], axis=-1), 0, len(slots))
+    joined = xp.concatenate([*xp.indices((*slots, 1), indices.dtype)[:-2], indices], axis=-1)
+    return joined.reshape(math.prod(slots), joined.shape[-1])

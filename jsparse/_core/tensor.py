@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, overload
 
@@ -12,8 +12,20 @@ import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
 
-from jsparse._core.aliases import AnyArray, ArrayLike, DTypeLike, PyTree, Scalar, ScipyMatrix, Shape
+from jsparse._core.aliases import (
+    AnyArray,
+    ArrayLike,
+    AxisOrAxes,
+    DTypeLike,
+    PyTree,
+    Scalar,
+    ScipyMatrix,
+    Shape,
+    TorchTensor,
+)
 from jsparse._core.dimensions import as_length, exceeds
+from jsparse._core.host import on_host as _on_host
+from jsparse._core.host import xp
 from jsparse._core.indexing import (
     PADDING,
     all_in_range,
@@ -21,13 +33,13 @@ from jsparse._core.indexing import (
     computed_at_once,
     is_concrete,
 )
-from jsparse._core.jax_sparse import entries_of_jax_sparse
+from jsparse._core.jax_sparse import buffers_of_bcoo, entries_of_jax_sparse
 from jsparse._core.keys import KEYS_NEED_ROWS, has_type_of_keys, integers_of_keys
 from jsparse._core.seals import is_sealed, seal, unseal
 from jsparse._core.values import as_host_values, as_values, check_values, require_strings
 
 if TYPE_CHECKING:
-    from jax.experimental.sparse import BCOO, JAXSparse
+    from jax.experimental.sparse import BCOO, BCSR, JAXSparse
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -191,11 +203,17 @@ class SparseTensor:
     def entry_mask(self) -> Array:
         """`[capacity]` booleans: true for an entry, false for padding."""
         self._require_coordinates()
-        return all_in_range(self.indices, self.dense_shape)
+        return self._of_indices(all_in_range)
 
     def count_entries(self) -> Array:
         """The number of slots that are not padding."""
-        return self.entry_mask().sum(dtype=np.int32)
+        self._require_coordinates()
+        return self._of_indices(_count_in_range)
+
+    def _of_indices(self, function: Callable[[Array, Shape], Array]) -> Array:
+        """A tensor of NumPy arrays touches no device."""
+        indices = self.indices
+        return (_on_host(function) if isinstance(indices, Array) else function)(indices, self.shape)
 
     def with_values(self, new_values: ArrayLike, *, on_host: bool = False) -> Self:
         """The same slots with other values. A prepared matrix stays prepared.
@@ -312,7 +330,7 @@ class SparseTensor:
                 f"`ids` has shape {ids.shape}, but must be [batch, length]. "
                 "For one id an example, pass ids[:, None]."
             )
-        indices, values = _slots_of_padded(ids, np) if on_host else _slots_on_device(ids, jnp)
+        indices, values = _slots_of_padded(ids, np) if on_host else _slots_on_device(ids, xp)
         return cls._unchecked(indices, values, ids.shape)
 
     def to_scipy(self) -> ScipyMatrix:
@@ -332,11 +350,8 @@ class SparseTensor:
         from jax.experimental.sparse import BCOO
 
         self._require_single_values("to_bcoo")
-        kept = self.entry_mask()
-        ends = as_indices(np.array([self.dense_shape]), "dense_shape").astype(self.indices.dtype)
-        indices = jnp.where(kept[:, None], self.indices, ends)
-        values = jnp.where(kept, self.values, jnp.zeros_like(self.values))
-        return BCOO((values, indices), shape=self.dense_shape)
+        self._require_coordinates()
+        return BCOO(buffers_of_bcoo(self.indices, self.values, self.shape), shape=self.shape)
 
     @property
     def _is_batch(self) -> bool:
@@ -434,12 +449,45 @@ class SparseTensor:
         def __mul__(self, other: Self | ArrayLike) -> Self: ...
         def __rmul__(self, other: ArrayLike) -> Self: ...
         def __truediv__(self, other: ArrayLike) -> Self: ...
+        def __pow__(self, exponent: Scalar) -> Self: ...
         def __rmatmul__(self, other: ArrayLike) -> Array: ...
 
         def __lt__(self, other: Self | ArrayLike) -> Any: ...  # Dense, if `other` is an array.
 
         __sub__ = __matmul__ = __add__
         __le__ = __gt__ = __ge__ = __lt__
+
+        # Those of `jsparse.ops.methods` and `jsparse.ops.conversions`.
+        @property
+        def nnz(self) -> int | Array: ...
+        @property
+        def real(self) -> "SparseTensor": ...
+        @property
+        def imag(self) -> "SparseTensor": ...
+        def sum(
+            self, axis: AxisOrAxes | None = None, dtype: DTypeLike | None = None, out: None = None
+        ) -> Array: ...
+        def max(
+            self, axis: AxisOrAxes | None = None, out: None = None, *, explicit: bool = False
+        ) -> Any: ...
+        def toarray(self) -> Array: ...
+        def diagonal(self, k: int = 0) -> Array: ...
+        def trace(self, offset: int = 0) -> Array: ...
+        def conj(self) -> "SparseTensor": ...
+        def reshape(self, *shape: int | Sequence[int], order: str = "C") -> "SparseTensor": ...
+        def transpose(self, axes: Sequence[int] | None = None) -> "SparseTensor": ...
+        @classmethod
+        def from_csr(
+            cls, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Sequence[int]
+        ) -> Self: ...
+        @classmethod
+        def from_bcsr(cls, matrix: BCSR) -> Self: ...
+        def to_bcsr(self) -> BCSR: ...
+        @classmethod
+        def from_torch(cls, tensor: TorchTensor) -> Self: ...
+        def to_torch(self) -> TorchTensor: ...
+
+        mean, min, todense, from_csc = sum, max, toarray, from_csr
 
 
 # Checkpoints store these names.
@@ -517,14 +565,18 @@ def _check_coordinates(indices: np.ndarray, shape: Shape) -> None:
             )
 
 
+def _count_in_range(indices: Array, shape: Shape) -> Array:
+    return all_in_range(indices, shape).sum(dtype=np.int32)
+
+
 def _slots_of_padded(ids: Array, numpy: ModuleType) -> tuple[Array, Array]:
     axes = (numpy.arange(length, dtype=ids.dtype) for length in ids.shape)
     positions = numpy.stack(numpy.meshgrid(*axes, indexing="ij"), axis=-1)
     indices = numpy.where(ids[..., None] >= 0, positions, PADDING)
-    return indices.reshape(ids.size, ids.ndim), ids.reshape(ids.size)
+    return indices.reshape(ids.size, ids.ndim), ids.flatten()
 
 
-_slots_on_device = jax.jit(_slots_of_padded, static_argnums=1)
+_slots_on_device = _on_host(jax.jit(_slots_of_padded, static_argnums=1))
 
 
 def _describe_entries(indices: np.ndarray, values: np.ndarray, shape: Shape) -> str:

@@ -1,9 +1,9 @@
 """Products of twice the width of their factors, for platforms and modes without 64-bit types."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from jsparse._core.aliases import SameArray
+from jsparse._core.host import xp
 
 
 def multiply_high(x: SameArray, factor: int) -> SameArray:
@@ -27,7 +27,7 @@ def multiply_add_divmod(x: Array, factor: int, addend: Array, divisor: int) -> t
     # This estimate of `x * part // divisor` is at most one too small.
     quotient = multiply_high(x, (part << bits) // divisor)
     modulus = number(divisor)
-    carry, remainder = jnp.divmod(x * number(part) - quotient * modulus, modulus)
-    added, addend = jnp.divmod(addend, modulus)
-    last_carry, remainder = jnp.divmod(remainder + addend, modulus)
+    carry, remainder = xp.divmod(x * number(part) - quotient * modulus, modulus)
+    added, addend = xp.divmod(addend, modulus)
+    last_carry, remainder = xp.divmod(remainder + addend, modulus)
     return x * number(whole % 2**bits) + quotient + carry + added + last_carry, remainder

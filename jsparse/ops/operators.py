@@ -1,6 +1,8 @@
-"""Attaches Python's operators to `SparseTensor`, and those that need ops to `IndexedSlices`."""
+"""Attaches the operators and methods that need ops to `SparseTensor` and `IndexedSlices`."""
 
 import operator
+from collections.abc import Callable
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,15 @@ from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import is_any_sparse
+from jsparse._core.host import on_host
 from jsparse._core.mesh import vary_alike
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.row_update.visit import add_rows
+from jsparse.ops.conversions import Conversions
 from jsparse.ops.linalg import sparse_sparse_matmul
 from jsparse.ops.linalg.matmul import sparse_dense_matmul
+from jsparse.ops.methods import Methods
 from jsparse.ops.tensor.comparisons import comparison, refuse_comparison, truth
 from jsparse.ops.tensor.elementwise import (
     add,
@@ -25,6 +30,7 @@ from jsparse.ops.tensor.elementwise import (
     subtract,
 )
 from jsparse.ops.tensor.ordering import transpose
+from jsparse.ops.tensor.powers import power
 from jsparse.ops.tensor.slicing import get_item
 
 
@@ -37,6 +43,17 @@ def _matmul(a: SparseTensor | ArrayLike, b: SparseTensor | ArrayLike) -> SparseT
 def _add_from_right(tensor: SparseTensor, other: SparseTensor | ArrayLike) -> SparseTensor | Array:
     is_start_of_sum = isinstance(other, int) and other == 0
     return tensor if is_start_of_sum else add(other, tensor)
+
+
+def _refuse_dense(symbol: str) -> Callable[[SparseTensor, object], NoReturn]:
+    def refuse(tensor: SparseTensor, other: object) -> NoReturn:
+        raise TypeError(
+            f"`x {symbol} tensor` would be dense, since implicit zeros do not stay zero. Write "
+            f"x {symbol} tensor.toarray(), or for only the entries "
+            f"jsparse.map_values(lambda values: x {symbol} values, tensor)."
+        )
+
+    return refuse
 
 
 @jax.jit
@@ -56,7 +73,7 @@ _OPERATORS = {
     "astype": astype,
     "__getitem__": get_item,
     "__neg__": negative,
-    "__abs__": lambda self: map_values(jnp.abs, self),
+    "__abs__": lambda self: map_values(on_host(operator.abs), self),
     "__add__": add,
     "__radd__": _add_from_right,
     "__sub__": subtract,
@@ -64,6 +81,9 @@ _OPERATORS = {
     "__mul__": multiply,
     "__rmul__": multiply,
     "__truediv__": divide,
+    "__rtruediv__": _refuse_dense("/"),
+    "__pow__": power,
+    "__rpow__": _refuse_dense("**"),
     "__matmul__": _matmul,
     "__rmatmul__": lambda self, other: _matmul(other, self),
     **{
@@ -73,7 +93,9 @@ _OPERATORS = {
     "__bool__": truth,
 }
 
-for _name, _method in _OPERATORS.items():
+_METHODS = {k: x for cls in (Methods, Conversions) for k, x in vars(cls).items() if k[0] != "_"}
+
+for _name, _method in (_OPERATORS | _METHODS).items():
     setattr(SparseTensor, _name, _method)
 IndexedSlices._added_to = _add_slices  # type: ignore[method-assign]
 for _name in ("__eq__", "__ne__"):

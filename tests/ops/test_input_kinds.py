@@ -40,6 +40,9 @@ CASES = TENSOR_CASES | {
     "factorized": (lambda a, b: jsparse.factorized(a)(b), definite, reals(4)),
     "lstsq": (call("lstsq"), definite, reals(4)),
     "analyze_cholesky": (lambda a: jsparse.analyze_cholesky(a).permutation, definite),
+    "block_array": (lambda a, b: jsparse.block_array([[a, None], [b, a]]), matrix, matrix),
+    "block_diag": (lambda *inputs: jsparse.block_diag(inputs), matrix, matrix),
+    "kron": (call("kron"), matrix, matrix),
     "diags": (call("diags"), reals(5)),
     "normalize_adjacency": (call("normalize_adjacency", add_self_loops=True), definite),
     "plan_matmul": (lambda a: jsparse.plan_matmul(a, a)(a, a), definite),
@@ -152,7 +155,7 @@ def test_narrow_integers_give_what_wide_ones_do(rng, name):
         assert dtype.name in str(error)
         return
     expected = function(*map(wide, inputs))
-    if name in ("add", "dense_cwise_add"):
+    if name in ("add", "dense_cwise_add", "kron"):
         result, expected = (dense_of(x).astype(dtype) for x in (result, expected))
     # Leaf by leaf, or the comparison would itself sum duplicates in the narrow dtype.
     assert_close(*jax.tree.map(wide, (result, expected)))

@@ -3,6 +3,7 @@
 from jsparse.ops.linalg.adjacency import normalize_adjacency
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, amd_ordering, analyze_cholesky
 from jsparse.ops.linalg.bands import diagonal, diags, tril, triu
+from jsparse.ops.linalg.blocks import block_array, block_diag, kron
 from jsparse.ops.linalg.eigen.api import eigsh
 from jsparse.ops.linalg.factors import cholesky, logdet
 from jsparse.ops.linalg.least_squares import lstsq
@@ -14,11 +15,14 @@ __all__ = [
     "MatmulPlan",
     "amd_ordering",
     "analyze_cholesky",
+    "block_array",
+    "block_diag",
     "cholesky",
     "diagonal",
     "diags",
     "eigsh",
     "factorized",
+    "kron",
     "logdet",
     "lstsq",
     "normalize_adjacency",

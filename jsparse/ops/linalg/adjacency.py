@@ -10,8 +10,10 @@ from jax import Array
 
 from jsparse._core.checks import require_choice
 from jsparse._core.failures import report_nans
+from jsparse._core.host import on_host, xp
 from jsparse._core.indexing import float_dtype
 from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import gather_rows, sum_by_row
 from jsparse.ops.linalg.failures import OnFailure, require_on_failure
@@ -69,15 +71,17 @@ def _describe_degree(degree: np.ndarray) -> str:
     )
 
 
+@on_host
 @keeps_patterns
 @jax.jit
 def with_self_loops(a: SparseTensor) -> SparseTensor:
-    nodes = [axis.ravel() for axis in jnp.indices(a.shape[:-1], a.indices.dtype)]
-    indices = jnp.concatenate([a.indices, jnp.stack([*nodes, nodes[-1]], axis=1)])
-    values = jnp.concatenate([a.values, jnp.ones(len(nodes[0]), a.dtype)])
+    nodes = [axis.ravel() for axis in xp.indices(a.shape[:-1], a.indices.dtype)]
+    indices = xp.concatenate([a.indices, xp.stack([*nodes, nodes[-1]], axis=1)])
+    values = xp.concatenate([a.values, xp.ones(len(nodes[0]), a.dtype)])
     return SparseTensor._unchecked(indices, values, a.shape)
 
 
+@at_round_sizes("slots")
 @functools.partial(jax.jit, static_argnums=1)
 def _normalized_weights(a: SparseTensor, mode: Mode) -> tuple[Array, Array | None]:
     """The new weights; and the least of the degrees, if a negative one would have no root."""

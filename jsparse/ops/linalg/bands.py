@@ -15,8 +15,10 @@ from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.capacity import compact, fit
 from jsparse._core.checks import as_dense
 from jsparse._core.failures import OnError
+from jsparse._core.host import on_host, xp
 from jsparse._core.indexing import PADDING, flatten_coordinates
 from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.ops.linalg.matrices import as_matrix
@@ -38,6 +40,7 @@ def diagonal(a: SparseTensor, offset: int = 0) -> Array:
     return _diagonal(require_sums_fit(as_matrix(a), "a"), _as_offset(offset, "offset"))
 
 
+@at_round_sizes("dense")
 @functools.partial(jax.jit, static_argnums=1)
 def _diagonal(a: SparseTensor, offset: int) -> Array:
     if a.dtype == bool:
@@ -86,7 +89,7 @@ def diags(
     size = as_shape(orders[:1] * 2 if shape is None else shape, "shape")
     if len(size) != 2:
         raise ValueError(f"`shape` is {shape}, but must be two lengths. Scalars alone need it.")
-    indices, values = [], []
+    indices = []
     for vector, step in zip(vectors, steps, strict=True):
         length = _diagonal_length(size, step)
         if vector.shape not in ((), (length,)):
@@ -95,8 +98,14 @@ def diags(
                 f"that diagonal has shape ({length},)."
             )
         indices.append(np.arange(length)[:, None] + [max(-step, 0), max(step, 0)])
-        values.append(jnp.broadcast_to(vector, (length,)))
-    return SparseTensor(np.concatenate(indices), jnp.concatenate(values), size)
+    values = _end_to_end(vectors, list(map(len, indices)), jnp.result_type(*vectors))
+    return SparseTensor(np.concatenate(indices), values, size)
+
+
+@on_host
+def _end_to_end(vectors: list[Array], lengths: list[int], dtype: np.dtype) -> Array:
+    parts = zip(vectors, lengths, strict=True)
+    return xp.concatenate([xp.broadcast_to(x.astype(dtype), (length,)) for x, length in parts])
 
 
 def tril(
@@ -131,6 +140,7 @@ def triu(
     return fit(kept, count, capacity, on_error)
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _triangle(

@@ -21,6 +21,7 @@ from jsparse._core.checks import (
 )
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import flatten_coordinates, summable_as, widened_dtype
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import sddmm
@@ -125,6 +126,7 @@ def product_dtype(*operands: Array) -> np.dtype:
     return widened_dtype(jnp.result_type(*operands))
 
 
+@at_round_sizes("dense")
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _matmul(a: PyTree, b: PyTree, adjoint_a: bool, adjoint_b: bool, reduce: Reduction) -> Array:
     a = matrix_transpose(a, conjugate=True) if adjoint_a else a
@@ -258,6 +260,7 @@ def sampled_matmul(
         return pattern.with_values(_sample(a, b, pattern, bool(transpose_a), bool(transpose_b)))
 
 
+@at_round_sizes("slots")
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _sample(
     a: Array, b: Array, pattern: SparseTensor, transpose_a: bool, transpose_b: bool

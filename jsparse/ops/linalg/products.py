@@ -20,6 +20,7 @@ from jsparse._core.indexing import (
     is_concrete,
 )
 from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.round_sizes import padded, with_room
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.compressed import with_rows
@@ -94,9 +95,10 @@ def sparse_sparse_matmul(
     if capacity is not None:
         require_countable(capacity := as_size(capacity, "capacity"))
     with use_implementation(implementation):
+        a, b = padded(a, b)
         offsets, count, bound = _measure(a, b, flags)
         size = _default_capacity(count, bound) if capacity is None else capacity
-        result = _multiply(a, b, offsets, flags, size)
+        result = with_room(functools.partial(_multiply, a, b, offsets, flags), size)
     return guard_overflow(result, count, bound, on_error)
 
 

@@ -21,6 +21,7 @@ from jsparse.ops.sampling.samplers import (
     log_uniform_candidate_sampler,
     require_true_classes,
 )
+from jsparse.ops.tensor.slots import columns_of
 
 
 def sampled_softmax_loss(
@@ -131,7 +132,8 @@ def compute_accidental_hits(
         )
     hits, count = _listed_hits(classes.reshape(len(classes), num_true), sampled)
     hits = fit(hits, count, capacity, on_error)
-    return hits.indices[:, 0], hits.indices[:, 1], hits.values
+    rows, columns = columns_of(hits.indices)
+    return rows, columns, hits.values
 
 
 def _hits(classes: Array, sampled: Array) -> Array:

@@ -16,6 +16,7 @@ from jsparse._core.checks import as_operand, is_any_sparse, require_same_shape, 
 from jsparse._core.failures import guard
 from jsparse._core.indexing import computed_at_once, is_concrete, is_narrow_integer
 from jsparse._core.known_patterns import keeps_constants
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.strings import is_text
 from jsparse._core.tensor import SparseTensor
@@ -116,6 +117,7 @@ def _sparsely(
     return fit(result, count, None, bound=math.prod(tensor.shape))
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_constants
 @functools.partial(jax.jit, static_argnums=0)
 def _at_entries(
@@ -133,6 +135,7 @@ def _at_entries(
     return compact(result, result.values)
 
 
+@at_round_sizes("dense")
 @functools.partial(jax.jit, static_argnums=0)
 def _densely(relation: Relation, tensor: SparseTensor, other: SparseTensor | Array) -> Array:
     other = to_dense(_comparable(other)) if isinstance(other, SparseTensor) else other

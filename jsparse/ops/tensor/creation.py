@@ -13,6 +13,7 @@ from jax import Array
 from jsparse._core.aliases import DTypeLike, Shape
 from jsparse._core.capacity import require_countable, true_positions
 from jsparse._core.checks import as_size
+from jsparse._core.host import on_host, ones, xp
 from jsparse._core.indexing import computed_at_once, take_rows
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.ops.tensor.ordering import reorder, sum_in_place
@@ -35,8 +36,13 @@ def eye(
     shape = (rows, rows if num_columns is None else as_size(num_columns, "num_columns"))
     require_countable(min(shape))
     with computed_at_once() if min(shape) <= _LONGEST_KNOWN_EYE else contextlib.nullcontext():
-        indices = jax.lax.broadcasted_iota(np.int32, (min(shape), 2), 0)
-    return SparseTensor._unchecked(indices, jnp.ones(min(shape), dtype), shape)
+        indices = _along_diagonal(min(shape))
+    return SparseTensor._unchecked(indices, ones(min(shape), dtype), shape)
+
+
+@on_host
+def _along_diagonal(length: int) -> Array:
+    return xp.stack([xp.arange(length, dtype=np.int32)] * 2, axis=1)
 
 
 def random(

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jsparse._core.aliases import AnyArray, ArrayLike, Shape
 from jsparse._core.capacity import choose_expanded_capacity, guard_overflow
 from jsparse._core.checks import as_dense, as_size, as_sparse, is_any_sparse
 from jsparse._core.failures import OnError
+from jsparse._core.host import on_host, xp
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
+from jsparse._core.round_sizes import padded, with_room
 from jsparse._core.strings import as_bytes, as_strings, decode
 from jsparse._core.tensor import SparseTensor, holds_strings
 from jsparse._core.wide_integers import multiply_add_divmod, multiply_high
@@ -131,7 +133,7 @@ def cross_hashed(
     key = operator.index(hash_key or _DEFAULT_KEY) % 2**64
     ids = _hash([_as_words(x.values) for x in features], slots, key, buckets)
     if padding is not None:
-        ids = jnp.where(_has_padding(features, slots, padding), PADDING, ids)
+        ids = _padding_where(_has_padding(features, slots, padding), ids)
     result = pattern.with_values(ids)
     if _all_dense(features):
         return result if capacity is None else with_capacity(result, capacity, on_error=on_error)
@@ -191,12 +193,20 @@ def _combine(
         indices, slots = _combine_dense(batch, widths)
         width, count = math.prod(widths), len(indices)
     else:
-        rows, matches, counts, count = _match_rows([x.indices for x in features], batch, widths)
+        rows, matches, counts, count = _match_rows([*map(_padded_indices, features)], batch, widths)
         width = choose_expanded_capacity(count, *_bounds(features), capacity)
-        indices, slots = _enumerate(rows, matches, counts, batch, width)
+        indices, slots = with_room(
+            functools.partial(_enumerate, rows, matches, counts, batch), width
+        )
         if capacity is None and is_concrete(indices):
             width = longest_row(indices)
     return SparseTensor._unchecked(indices, slots[0], (batch, width)), slots, count
+
+
+def _padded_indices(feature: _Feature) -> Array | None:
+    if feature.indices is None:
+        return None
+    return padded(SparseTensor._unchecked(feature.indices, None, feature.shape))[0].indices
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -249,6 +259,7 @@ def _enumerate(
     return left_packed(take_rows(rows, items, PADDING), (batch,)), slots[::-1]
 
 
+@on_host
 def _has_padding(features: list[_Feature], slots: list[Array], padding: int | str | bytes) -> Array:
     """For each combination, whether one of its values is `padding`."""
     if not isinstance(padding, int | np.integer | str | bytes):
@@ -266,8 +277,13 @@ def _has_padding(features: list[_Feature], slots: list[Array], padding: int | st
                 return values == np.asarray(padding, values.dtype)
         return np.zeros(len(values), bool)
 
-    marks = [jnp.asarray(is_padding(x.values)) for x in features]
+    marks = [xp.asarray(is_padding(x.values)) for x in features]
     return functools.reduce(operator.or_, map(take_rows, marks, slots))
+
+
+@on_host
+def _padding_where(is_padding: Array, ids: Array) -> Array:
+    return xp.where(is_padding, PADDING, ids)
 
 
 def _spelled(values: AnyArray) -> np.ndarray:
@@ -286,15 +302,16 @@ def _as_words(values: AnyArray) -> Array | tuple[AnyArray, AnyArray]:
 def _sign_extended(integers: Array) -> Words:
     if integers.dtype.itemsize == 8:
         return (integers >> 32).astype(np.uint32), integers.astype(np.uint32)
-    high = jnp.where(integers < 0, np.uint32(2**32 - 1), np.uint32(0))
-    is_signed = jnp.issubdtype(integers.dtype, jnp.signedinteger)
+    high = xp.where(integers < 0, np.uint32(2**32 - 1), np.uint32(0))
+    is_signed = jnp.issubdtype(integers.dtype, xp.signedinteger)
     low = integers.astype(np.int32 if is_signed else np.uint32)
-    return high, lax.bitcast_convert_type(low, np.uint32)
+    return high, low.view(np.uint32)
 
 
+@on_host
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _hash(inputs: list[Array | Words], slots: list[Array], key: int, buckets: int) -> Array:
-    high, low = (jnp.full(len(slots[0]), word, np.uint32) for word in _split(key))
+    high, low = (xp.full(len(slots[0]), word, np.uint32) for word in _split(key))
     for values, picked in zip(inputs, slots, strict=True):
         words = values if isinstance(values, tuple) else _sign_extended(values)
         high, low = _fold((high, low), (take_rows(words[0], picked), take_rows(words[1], picked)))
@@ -303,7 +320,7 @@ def _hash(inputs: list[Array | Words], slots: list[Array], key: int, buckets: in
         ids = (wide % np.uint64(buckets)).astype(np.int64)
     else:
         ids = multiply_add_divmod(high, 2**32, low, buckets)[1].astype(np.int32)
-    return jnp.where(slots[0] >= 0, ids, 0)
+    return xp.where(slots[0] >= 0, ids, 0)
 
 
 def _split(number: int) -> tuple[np.uint32, np.uint32]:

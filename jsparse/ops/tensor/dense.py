@@ -25,9 +25,17 @@ from jsparse._core.checks import (
     is_any_sparse,
 )
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range, computed_at_once
+from jsparse._core.host import converted, is_on_host, on_host, xp
+from jsparse._core.indexing import (
+    PADDING,
+    accumulator_dtype,
+    all_in_range,
+    computed_at_once,
+    take_rows,
+)
 from jsparse._core.known_patterns import keeps_constants, keeps_patterns
-from jsparse._core.slices import IndexedSlices
+from jsparse._core.round_sizes import at_round_sizes, padded, padded_terms
+from jsparse._core.slices import IndexedSlices, RowTerms
 from jsparse._core.stacked import as_stacked
 from jsparse._core.strings import as_strings, blank_like, is_text
 from jsparse._core.tensor import SparseTensor
@@ -35,6 +43,9 @@ from jsparse.kernels.products.kernel import gather_rows, spmm, sum_by_row
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.tensor.ordering import require_sums_fit, sum_duplicates
 from jsparse.ops.tensor.resizing import with_capacity
+
+# A larger array is better written where it will stay.
+_LARGEST_ON_HOST = 2**22
 
 
 def to_dense(
@@ -65,27 +76,41 @@ def to_dense(
     if default_value is not None:
         default_value = as_fill(default_value, sp_input.dtype, "default_value")
     if isinstance(sp_input, IndexedSlices):
-        return _slices_to_dense(require_sums_fit(sp_input, "sp_input"), default_value)
-    return _to_dense(require_sums_fit(sp_input, "sp_input"), default_value)
+        terms = padded_terms(require_sums_fit(sp_input, "sp_input")._terms)
+        return _terms_to_dense(terms, default_value, sp_input.shape[0])
+    if math.prod(require_sums_fit(sp_input, "sp_input").shape) > _LARGEST_ON_HOST:
+        return _to_dense(*padded(sp_input), default_value)
+    return _to_dense_on_host(sp_input, default_value)
 
 
 @jax.jit
 def _to_dense(tensor: SparseTensor, default: Array | None) -> Array:
     if 0 in tensor.shape:
-        return jnp.zeros(tensor.shape, tensor.dtype)
-    # A leading axis gives rank 0 a coordinate too, and sends all padding out of range.
-    leading = jnp.where(tensor.entry_mask(), 0, 1).astype(tensor.indices.dtype)
-    coordinates = (leading, *tensor.indices.T)
-
-    def scatter(values: Array) -> Array:
-        at = jnp.zeros((1, *tensor.shape), values.dtype).at[coordinates]
-        combine = at.max if values.dtype == bool else at.add
-        return combine(values, mode="drop", wrap_negative_indices=False)[0]
-
-    dense = scatter(tensor.values.astype(accumulator_dtype(tensor.dtype))).astype(tensor.dtype)
+        return xp.zeros(tensor.shape, tensor.dtype)
+    sums = _scattered(tensor, tensor.values.astype(accumulator_dtype(tensor.dtype)))
+    dense = sums.astype(tensor.dtype)
     if default is None:
         return dense
-    return jnp.where(scatter(jnp.ones(tensor.capacity, bool)), dense, default.astype(dense.dtype))
+    has_entry = _scattered(tensor, xp.ones(tensor.capacity, bool))
+    return xp.where(has_entry, dense, default.astype(dense.dtype))
+
+
+_to_dense_on_host = on_host(_to_dense)
+
+
+def _scattered(tensor: SparseTensor, values: Array) -> Array:
+    """The sums of these values at the tensor's entries. Booleans are or-ed."""
+    is_entry = tensor.entry_mask()
+    if is_on_host():
+        sums = np.zeros(math.prod(tensor.shape), values.dtype)
+        strides = np.cumprod([1, *tensor.shape[::-1]])[-2::-1]
+        np.add.at(sums, (tensor.indices @ strides)[is_entry], values[is_entry])
+        return cast(Array, sums.reshape(tensor.shape))
+    # A leading axis gives rank 0 a coordinate too, and sends all padding out of range.
+    leading = jnp.where(is_entry, 0, 1).astype(tensor.indices.dtype)
+    at = jnp.zeros((1, *tensor.shape), values.dtype).at[(leading, *tensor.indices.T)]
+    combine = at.max if values.dtype == bool else at.add
+    return combine(values, mode="drop", wrap_negative_indices=False)[0]
 
 
 def _strings_to_dense(tensor: SparseTensor, default: ArrayLike | None) -> np.ndarray:
@@ -97,12 +122,12 @@ def _strings_to_dense(tensor: SparseTensor, default: ArrayLike | None) -> np.nda
     return dense[0, ...]
 
 
-@jax.jit
-def _slices_to_dense(slices: IndexedSlices, default: Array | None) -> Array:
-    ids, values, sources, weights = slices._terms
+@functools.partial(jax.jit, static_argnums=2)
+def _terms_to_dense(terms: RowTerms, default: Array | None, height: int) -> Array:
+    ids, values, sources, weights = terms
     if ids.ndim > 1:  # From `vmap`.
-        return jax.vmap(_slices_to_dense, (0, None))(slices, default)
-    dense = spmm(weights, values, Pattern(ids, sources), slices.shape[0])
+        return jax.vmap(_terms_to_dense, (0, None, None))(terms, default, height)
+    dense = spmm(weights, values, Pattern(ids, sources), height)
     if default is None:
         return dense
     counts = sum_by_row(jnp.ones((len(ids), *[1] * (dense.ndim - 1)), np.float32), ids, len(dense))
@@ -133,12 +158,14 @@ def from_dense(
         return fit(entries, count, capacity, on_error)
     with computed_at_once(tensor):
         dense = as_dense(tensor, "tensor")
+        dense = converted(dense, dense.dtype)  # A weak type would keep it from the host.
     require_countable(dense.size)
     count = _count_nonzero(dense)
     result = _from_dense(dense, choose_capacity(count, dense.size, capacity))
     return guard_overflow(result, count, dense.size, on_error)
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_constants
 @jax.jit
 def _nonzero_entries(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
@@ -146,20 +173,23 @@ def _nonzero_entries(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
     return compact(summed, summed.values.astype(bool))
 
 
+@on_host
 @keeps_patterns
 @jax.jit
 def _count_nonzero(dense: Array) -> Array:
-    return (dense != jnp.zeros((), dense.dtype)).sum(dtype=np.int32)
+    return (dense != xp.zeros((), dense.dtype)).sum(dtype=np.int32)
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnames="capacity")
 def _from_dense(dense: Array, capacity: int) -> SparseTensor:
     # At rank 0 no slot can be padding, so the spare ones hold zeros.
     flat = dense.ravel()
-    positions = true_positions(flat != jnp.zeros((), dense.dtype), capacity)
+    positions = true_positions(flat != xp.zeros((), dense.dtype), capacity)
     strides = [max(1, math.prod(dense.shape[axis + 1 :])) for axis in range(dense.ndim)]
     lengths = np.maximum(np.array([dense.shape], np.int32), 1)
     indices = positions[:, None] // np.array([strides], np.int32) % lengths
-    indices = jnp.where(positions[:, None] >= 0, indices, PADDING)
-    return SparseTensor._unchecked(indices, gather_rows(flat, positions), dense.shape)
+    indices = xp.where(positions[:, None] >= 0, indices, PADDING)
+    values = take_rows(flat, positions) if is_on_host() else gather_rows(flat, positions)
+    return SparseTensor._unchecked(indices, values, dense.shape)

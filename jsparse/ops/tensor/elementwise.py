@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import overload
 
@@ -23,6 +24,7 @@ from jsparse._core.checks import (
     require_sparse,
 )
 from jsparse._core.failures import OnError
+from jsparse._core.host import converted, on_host, xp
 from jsparse._core.indexing import (
     accumulator_dtype,
     computed_at_once,
@@ -31,6 +33,7 @@ from jsparse._core.indexing import (
     take_rows,
 )
 from jsparse._core.known_patterns import keeps_constants, keeps_patterns
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.strings import is_sparse, is_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import Groups, group
@@ -105,7 +108,7 @@ def subtract(a: SparseTensor | ArrayLike, b: SparseTensor | ArrayLike) -> Sparse
 
 
 def negative(tensor: SparseTensor) -> SparseTensor:
-    return tensor.with_values(-tensor.values)
+    return tensor.with_values(on_host(operator.neg)(tensor.values))
 
 
 def _as_terms(
@@ -141,6 +144,7 @@ def _sum_of(
     return fit(total, count, capacity, on_error, math.prod(a.shape))
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_patterns
 @jax.jit
 def _add(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
@@ -150,12 +154,14 @@ def _add(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
     return SparseTensor._unchecked(indices, values, a.shape), count
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_patterns
 @jax.jit
 def _add_aligned(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
     return sum_duplicates(a.with_values(a.values + b.values))
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_constants
 @jax.jit
 def _add_above(a: SparseTensor, b: SparseTensor, threshold: Array) -> tuple[SparseTensor, Array]:
@@ -166,6 +172,7 @@ def _add_above(a: SparseTensor, b: SparseTensor, threshold: Array) -> tuple[Spar
     return compact(of_groups(groups, sums, a.shape), (in_a | in_b) & ~is_small)
 
 
+@at_round_sizes("dense")
 @jax.jit
 def _add_dense(tensor: SparseTensor, dense: Array) -> Array:
     dtype = jnp.result_type(tensor.values, dense)
@@ -223,6 +230,7 @@ def _extreme(
     return fit(result, count, capacity, on_error, math.prod(a.shape))
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=0)
 def _on_union(
@@ -256,6 +264,7 @@ def multiply(a: SparseTensor, b: SparseTensor | ArrayLike) -> SparseTensor:
     return fit(product, count, None, bound=min(a.capacity, b.capacity))
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_patterns
 @jax.jit
 def _multiply(a: SparseTensor, b: SparseTensor) -> tuple[SparseTensor, Array]:
@@ -271,6 +280,7 @@ def divide(a: SparseTensor, b: SparseTensor | ArrayLike) -> SparseTensor:
     return a.with_values(_scaled(a, divisor, True))
 
 
+@at_round_sizes("slots")
 @functools.partial(jax.jit, static_argnums=2)
 def _scaled(tensor: SparseTensor, dense: Array, divides: bool) -> Array:
     dtype = jnp.result_type(tensor.values, dense)
@@ -297,6 +307,7 @@ def dense_cwise_add(sp_t: SparseTensor, dense_t: ArrayLike) -> SparseTensor:
     return sp_t.with_values(_shifted(sp_t, dense))
 
 
+@at_round_sizes("slots")
 @jax.jit
 def _shifted(tensor: SparseTensor, dense: Array) -> Array:
     dtype = jnp.result_type(tensor.values, dense)
@@ -366,14 +377,19 @@ def map_values(op: Callable[..., ArrayLike], *args: PyTree, **kwargs: PyTree) ->
     result = first.with_values(op(*args, **kwargs))
     if is_text(result):
         return result
-    return first.with_values(jnp.where(is_first, result.values, jnp.zeros_like(result.values)))
+    return first.with_values(_zeros_unless(is_first, result.values))
+
+
+@on_host
+def _zeros_unless(is_used: Array, values: Array) -> Array:
+    return xp.where(is_used, values, xp.zeros_like(values))
 
 
 def _values_at(tensor: SparseTensor, pattern: SparseTensor) -> Array:
     require_same_shape(pattern, tensor, "the first tensor", "another tensor")
     if tensor.indices is pattern.indices:
         return sum_in_place(tensor)[0]
-    values, differ = look_up(tensor, pattern.indices)
+    values, differ = look_up(tensor, pattern)
     if is_concrete(differ) and differ:
         raise ValueError(
             "The tensors among the arguments have different coordinates, but map_values needs the "
@@ -382,22 +398,27 @@ def _values_at(tensor: SparseTensor, pattern: SparseTensor) -> Array:
     return values
 
 
+def look_up(tensor: SparseTensor, pattern: SparseTensor) -> tuple[Array, Array]:
+    """The tensor's values at the slots of `pattern`, and whether its own are any others."""
+    return _look_up(SparseTensor._unchecked(pattern.indices, None, pattern.shape), tensor)
+
+
+@at_round_sizes("slots", any_shape=True)
 @jax.jit
-def look_up(tensor: SparseTensor, indices: Array) -> tuple[Array, Array]:
-    """The tensor's values at these coordinates, and whether its own are any others."""
-    asked = SparseTensor._unchecked(indices, jnp.zeros(len(indices), tensor.dtype), tensor.shape)
-    groups, _, sums = paired(asked, tensor)
-    values = take_rows(sums, groups.numbers_by_slot()[: len(indices)])
-    return values, jnp.not_equal(*sides_of(groups, len(indices))).any()
+def _look_up(pattern: SparseTensor, tensor: SparseTensor) -> tuple[Array, Array]:
+    groups, _, sums = paired(pattern.with_values(jnp.zeros(pattern.capacity, tensor.dtype)), tensor)
+    values = take_rows(sums, groups.numbers_by_slot()[: pattern.capacity])
+    return values, jnp.not_equal(*sides_of(groups, pattern.capacity)).any()
 
 
+@on_host
 @jax.jit
 def _with_stand_ins(values: Array, is_used: Array) -> Array:
     """Unused slots get a used one's value, at which the op and its derivatives make sense."""
     if len(values) == 0:
         return values
-    stand_in = take_rows(values, jnp.where(is_used.any(), jnp.argmax(is_used), -1), 1)
-    return jnp.where(is_used, values, lax.stop_gradient(stand_in))
+    stand_in = take_rows(values, xp.where(is_used.any(), xp.argmax(is_used), -1)[None], 1)
+    return xp.where(is_used, values, lax.stop_gradient(stand_in))
 
 
 def astype(tensor: SparseTensor, dtype: DTypeLike) -> SparseTensor:
@@ -413,6 +434,11 @@ def astype(tensor: SparseTensor, dtype: DTypeLike) -> SparseTensor:
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     rounds = jnp.issubdtype(tensor.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact)
     if rounds or (dtype == bool) != (tensor.dtype == bool):
-        summed = sum_in_place(widened(require_sparse(tensor, "the tensor")))[0]
-        return tensor.with_values(summed.astype(dtype))
-    return tensor.with_values(tensor.values.astype(dtype))
+        return tensor.with_values(_sums_as(require_sparse(tensor, "the tensor"), dtype))
+    return tensor.with_values(converted(tensor.values, dtype))
+
+
+@at_round_sizes("slots", any_shape=True)
+@functools.partial(jax.jit, static_argnums=1)
+def _sums_as(tensor: SparseTensor, dtype: np.dtype) -> Array:
+    return sum_in_place(widened(tensor))[0].astype(dtype)

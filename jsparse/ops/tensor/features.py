@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,6 +19,7 @@ from jsparse._core.checks import (
     require_same_shape,
 )
 from jsparse._core.failures import OnError
+from jsparse._core.host import converted, on_host, ones, xp
 from jsparse._core.indexing import all_in_range, as_indices, is_concrete, widened_dtype
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.strings import moves_strings
@@ -42,7 +42,7 @@ def to_indicator(sp_input: SparseTensor, vocab_size: int) -> Array:
     """
     sp_input = as_sparse(sp_input, "sp_input")
     ids, size = _as_vocabulary_ids(sp_input, vocab_size, "sp_input")
-    marks = sp_input.with_values(jnp.ones(sp_input.capacity, bool))
+    marks = sp_input.with_values(ones(sp_input.capacity, bool))
     return to_dense(_by_ids(marks, [ids], sp_input.ndim - 1, (size,)))
 
 
@@ -88,6 +88,7 @@ def _as_vocabulary_ids(tensor: SparseTensor, vocab_size: int, name: str) -> tupl
     return ids_of(tensor, size, name, "vocab_size"), size
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _by_ids(
@@ -96,7 +97,7 @@ def _by_ids(
     """Keeps the `leading` axes, and adds one for each array of ids."""
     dtype = index_dtype((), tensor.indices, *ids)
     columns = [*tensor.indices.T[:leading], *ids]
-    indices = jnp.stack([column.astype(dtype) for column in columns], axis=1)
+    indices = xp.stack([column.astype(dtype) for column in columns], axis=1)
     shape = (*tensor.shape[:leading], *sizes)
     return relocate(tensor, indices, shape, all_in_range(indices, shape))
 
@@ -144,16 +145,16 @@ def bincount(
     tensor = as_slots(values, "values")
     ids = as_indices(tensor.values, "values")
     if weights is None:
-        weights = jnp.ones(tensor.capacity, bool if binary_output else np.int32)
+        weights = ones(tensor.capacity, bool if binary_output else np.int32)
     weights = aligned_values(weights, "weights", tensor, "values")
     terms = tensor.with_values(
-        weights if binary_output else weights.astype(widened_dtype(weights.dtype))
+        weights if binary_output else converted(weights, widened_dtype(weights.dtype))
     )
     leading = max(0, tensor.ndim - 1) if axis == -1 else 0
     width = _number_of_bins(tensor, minlength, maxlength)
     counts, count = sum_duplicates(_by_ids(terms, [ids], leading, (width,)))
     if binary_output:
-        counts = counts.with_values(counts.values.astype(np.int32))
+        counts = counts.with_values(converted(counts.values, np.int32))
     return fit(counts, count, capacity, on_error)
 
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jsparse._core.capacity import Sparse, choose_capacity, fit, guard_overflow
 from jsparse._core.checks import as_axis, as_sparse, require_one_example
 from jsparse._core.failures import OnError
+from jsparse._core.host import converted, on_host, xp
 from jsparse._core.indexing import (
     is_concrete,
     is_narrow_integer,
@@ -21,11 +22,12 @@ from jsparse._core.indexing import (
     write_rows,
 )
 from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.round_sizes import FEW_ROWS, at_round_sizes, padded_terms, with_room
 from jsparse._core.slices import IndexedSlices, RowTerms
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.compress.kernel import compress
-from jsparse.kernels.group.kernel import Groups, group, is_coalesced
+from jsparse.kernels.group.kernel import group, is_coalesced
 from jsparse.kernels.merge.kernel import sum_groups
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.products.terms import sum_terms
@@ -56,6 +58,7 @@ def reorder(
     return (ordered, order) if return_order else ordered
 
 
+@at_round_sizes("slots", any_shape=True)
 @keeps_patterns
 @jax.jit
 def _reorder(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
@@ -94,7 +97,7 @@ def widened(sparse: Sparse) -> Sparse:
     """The same slots, with narrow integers in the dtype of their sums."""
     if not is_narrow_integer(sparse.dtype):
         return sparse
-    values = sparse.values.astype(widened_dtype(sparse.dtype))
+    values = converted(sparse.values, widened_dtype(sparse.dtype))
     if isinstance(sparse, IndexedSlices):
         return IndexedSlices._from_terms(RowTerms(sparse.indices, values), sparse.shape)
     return sparse.with_values(values)
@@ -115,6 +118,7 @@ def require_sums_fit(sparse: Sparse, name: str) -> Sparse:
     return sparse
 
 
+@at_round_sizes("entries", any_shape=True)
 @jax.jit
 def _summed_values(sparse: SparseTensor | IndexedSlices) -> Array:
     if isinstance(sparse, SparseTensor):
@@ -122,15 +126,17 @@ def _summed_values(sparse: SparseTensor | IndexedSlices) -> Array:
     return jax.vmap(_summed_values)(sparse) if sparse.indices.ndim > 1 else coalesce(sparse).values
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_patterns
 @jax.jit
 def sum_duplicates(tensor: SparseTensor) -> tuple[SparseTensor, Array]:
-    """The coalesced tensor at the same capacity, and its number of entries."""
+    """The coalesced tensor with its padding last, and its number of entries."""
     groups = group(tensor.indices, tensor.shape)
     values = sum_groups(tensor.values, groups)
     return SparseTensor._unchecked(groups.distinct_keys(), values, tensor.shape), groups.size
 
 
+@at_round_sizes("slots", any_shape=True)
 @jax.jit
 def sum_in_place(tensor: SparseTensor) -> tuple[Array, Array]:
     """Each coordinate's sum in its first slot, with zeros elsewhere; and which slots are first."""
@@ -156,16 +162,17 @@ def _sum_into_firsts(tensor: SparseTensor) -> tuple[Array, Array]:
 def _coalesce_slices(
     slices: IndexedSlices, capacity: int | None, on_error: OnError
 ) -> IndexedSlices:
-    groups = group(slices.indices[:, None], slices.shape[:1])
+    terms = padded_terms(slices._terms)
+    groups = group(terms.ids[:, None], slices.shape[:1])
     # No more rows can be touched than there are.
     bound = min(slices.capacity, slices.shape[0])
     size = choose_capacity(groups.size, bound, capacity)
-    return guard_overflow(_sum_rows(slices, groups, size), groups.size, bound, on_error)
+    sums = with_room(functools.partial(_sum_terms, terms, groups), size, FEW_ROWS)
+    result = IndexedSlices._from_terms(sums, slices.shape)
+    return guard_overflow(result, groups.size, bound, on_error)
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def _sum_rows(slices: IndexedSlices, groups: Groups, size: int) -> IndexedSlices:
-    return IndexedSlices._from_terms(sum_terms(slices._terms, groups, size), slices.shape)
+_sum_terms = jax.jit(sum_terms, static_argnums=2)
 
 
 def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> SparseTensor:
@@ -193,10 +200,11 @@ def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> Spar
     )
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnames="columns")
 def _pick_columns(indices: Array, columns: tuple[int, ...]) -> Array:
-    return jnp.stack([indices[:, column] for column in columns], axis=1)
+    return xp.stack([indices[:, column] for column in columns], axis=1)
 
 
 @overload
@@ -236,6 +244,7 @@ def prepare(
     return (prepared, order) if return_order else prepared
 
 
+@at_round_sizes("slots")
 @keeps_patterns
 @jax.jit
 def _prepare(matrix: SparseTensor) -> tuple[SparseTensor, Array]:

@@ -27,6 +27,7 @@ from jsparse._core.indexing import (
     widened_dtype,
 )
 from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.axis_sums.kernel import axis_sums
 from jsparse.kernels.group.kernel import group
@@ -140,7 +141,8 @@ def reduce_max(
     """The largest entry over some axes. For the arguments, see `reduce_sum`.
 
     As in TensorFlow, implicit zeros do not count, and a slice without entries gives zero, or in a
-    dense result `fill_value`. Ties share the gradient equally.
+    dense result `fill_value`. In the method `max`, which follows SciPy, they do count. Ties share
+    the gradient equally.
 
     Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [0, 2]], [-3.0, -1.0], (2, 3))
@@ -193,6 +195,8 @@ def reduce_min(
     fill_value: Scalar | None = None,
 ) -> SparseTensor | Array:
     """The smallest entry over some axes. See `reduce_max`.
+
+    Implicit zeros do not count. In the method `min`, which follows SciPy, they do.
 
     Examples:
         >>> a = jsparse.SparseTensor([[0, 0], [0, 2]], [3.0, 1.0], (2, 3))
@@ -281,6 +285,7 @@ def _reduce(
     return fit(result, count, capacity, on_error, tensor.capacity)
 
 
+@at_round_sizes("dense")
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _to_array(
     tensor: SparseTensor, kind: str, kept: Axes, shape: Shape, fill: Array | None
@@ -291,6 +296,7 @@ def _to_array(
     return (dense if fill is None else jnp.where(has_terms, dense, fill)).reshape(shape)
 
 
+@at_round_sizes("entries")
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _to_tensor(
@@ -346,6 +352,7 @@ def softmax(sp_input: SparseTensor) -> SparseTensor:
     return sp_input.with_values(_softmax(sp_input))
 
 
+@at_round_sizes("slots")
 @jax.jit
 def _softmax(tensor: SparseTensor) -> Array:
     values, is_first = sum_in_place(widened(tensor))

@@ -5,6 +5,7 @@ from typing import get_args
 from jsparse._core.capacity import compact, fit, is_exact
 from jsparse._core.checks import as_size, as_sparse, require_choice
 from jsparse._core.failures import OnError
+from jsparse._core.host import on_host
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
 
@@ -34,6 +35,8 @@ def with_capacity(
     return fit(compacted, count, capacity, on_error)
 
 
+@moves_strings
+@on_host
 def trim(
     tensor: SparseTensor, capacity: int | None = None, on_error: OnError = "raise"
 ) -> SparseTensor:

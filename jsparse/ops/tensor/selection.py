@@ -27,8 +27,10 @@ from jsparse._core.checks import (
     require_same_shape,
 )
 from jsparse._core.failures import OnError
+from jsparse._core.host import converted, is_on_host, on_host, xp
 from jsparse._core.indexing import PADDING, as_indices, computed_at_once, in_range, take_rows
 from jsparse._core.known_patterns import keeps_constants, keeps_patterns
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.slices import IndexedSlices, RowTerms
 from jsparse._core.strings import as_strings, decode, is_text, moves_strings, number_in_order
 from jsparse._core.tensor import SparseTensor
@@ -37,7 +39,8 @@ from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.ops.tensor.elementwise import look_up
 from jsparse.ops.tensor.ordering import require_sums_fit, sum_in_place
 from jsparse.ops.tensor.resizing import trim
-from jsparse.ops.tensor.slots import as_slots, join_slots, match, project, relocate
+from jsparse.ops.tensor.searching import find_slots
+from jsparse.ops.tensor.slots import as_slots, columns_of, join_slots, project, relocate
 
 
 def retain(
@@ -67,7 +70,7 @@ def retain(
         slots, keep = sp_input.capacity, as_operand(to_retain, "to_retain")
         if isinstance(keep, SparseTensor):
             require_same_shape(sp_input, keep, "sp_input", "to_retain")
-            keep = look_up(keep, sp_input.indices)[0]
+            keep = look_up(keep, sp_input)[0]
     if keep.shape != (slots,) or (keep.dtype != bool and slots):
         raise ValueError(
             f"`to_retain` is {keep.dtype}{list(keep.shape)}, but must be bool[{slots}]: one "
@@ -77,6 +80,7 @@ def retain(
 
 
 @moves_strings
+@on_host
 @keeps_patterns
 @jax.jit
 def _retain(tensor: SparseTensor, keep: Array) -> SparseTensor:
@@ -97,6 +101,7 @@ def drop_zeros(
     return trim(_without_zeros(require_sums_fit(sp_input, "sp_input")), capacity, on_error)
 
 
+@at_round_sizes("entries", any_shape=True)
 @keeps_constants
 @jax.jit
 def _without_zeros(tensor: SparseTensor) -> SparseTensor:
@@ -124,28 +129,30 @@ def mask(
         )
     require_one_example(a, "a")
     keep, count = _unmasked(a.indices, as_indices(mask_indices, "mask_indices"), a.shape[0])
-    kept = _keep_slices(a, keep, choose_capacity(count, a.capacity, capacity))
-    return guard_overflow(kept, count, a.capacity, on_error)
+    kept = _keep_terms(a._terms, keep, choose_capacity(count, a.capacity, capacity))
+    return guard_overflow(IndexedSlices._from_terms(kept, a.shape), count, a.capacity, on_error)
 
 
+@on_host
 @functools.partial(jax.jit, static_argnums=2)
 def _unmasked(ids: Array, masked: Array, height: int) -> tuple[Array, Array]:
-    found = match(masked.reshape(masked.size, 1), ids[:, None], (height,))
+    keys = SparseTensor._unchecked(masked.reshape(masked.size, 1), masked.ravel(), (height,))
+    found = find_slots(keys, (0,), ids[:, None])
     keep = in_range(ids, height) & (found.counts == 0)
     return keep, keep.sum(dtype=np.int32)
 
 
+@on_host
 @functools.partial(jax.jit, static_argnums=2)
-def _keep_slices(slices: IndexedSlices, keep: Array, size: int) -> IndexedSlices:
+def _keep_terms(terms: RowTerms, keep: Array, size: int) -> RowTerms:
     slots = true_positions(keep, size)
-    ids, values, sources, weights = slices._terms
-    terms = RowTerms(
+    ids, values, sources, weights = terms
+    return RowTerms(
         take_rows(ids, slots, PADDING),
         take_rows(values, slots) if sources is None else values,
         None if sources is None else take_rows(sources, slots),
         None if weights is None else take_rows(weights, slots),
     )
-    return IndexedSlices._from_terms(terms, slices.shape)
 
 
 @overload
@@ -202,13 +209,14 @@ def setdiff1d(
         raise ValueError(f"`x` has shape {x.shape} and `y` {y.shape}, but both must be vectors.")
     absent, count = _absent(x, y)
     kept = fit(absent, count, capacity, on_error)
-    return kept.values, kept.indices[:, 0].astype(index_dtype)
+    return kept.values, converted(columns_of(kept.indices)[0], index_dtype)
 
 
+@on_host
 @jax.jit
 def _absent(x: Array, y: Array) -> tuple[SparseTensor, Array]:
-    is_absent = ~jnp.isin(x, y, method="binary_search") if len(y) else None
-    return compact(as_slots(x, "x"), is_absent)
+    is_in = xp.isin if is_on_host() else functools.partial(jnp.isin, method="binary_search")
+    return compact(as_slots(x, "x"), ~is_in(x, y) if len(y) else None)
 
 
 def fill_empty_rows(
@@ -246,7 +254,8 @@ def fill_empty_rows(
     if isinstance(default_value, str | bytes):
         default = np.array([default_value], object)
     else:
-        default = as_scalar(default_value, "default_value")[None]
+        scalar = as_scalar(default_value, "default_value")
+        default = scalar.astype(scalar.dtype)[None]  # A weak type would keep it from the host.
         require_held(default_value, sp_input.dtype, "default_value")
     # As a tensor, so that a string is encoded along with the others.
     return _fill_empty_rows(sp_input, SparseTensor([[0]], default, (1,)), capacity, on_error)
@@ -260,6 +269,7 @@ def _fill_empty_rows(
     return fit(filled, count, capacity, on_error), is_empty
 
 
+@at_round_sizes("entries")
 @keeps_patterns
 @jax.jit
 def _with_fillers(tensor: SparseTensor, default: SparseTensor) -> tuple[SparseTensor, Array, Array]:
@@ -268,7 +278,7 @@ def _with_fillers(tensor: SparseTensor, default: SparseTensor) -> tuple[SparseTe
     is_empty = sum_by_row(jnp.ones(tensor.capacity, np.float32), own_rows, height) == 0
     rows = jnp.where(is_empty, jnp.arange(height, dtype=np.int32), PADDING)
     indices = jnp.stack([rows, jnp.zeros_like(rows)], axis=1)
-    values = jnp.broadcast_to(default.values.astype(tensor.dtype), (height,))
+    values = jnp.broadcast_to(default.values[0].astype(tensor.dtype), (height,))
     joined = join_slots([tensor, SparseTensor._unchecked(indices, values, tensor.shape)])
     groups = group(project(joined, [0]).indices, (height,))
     slots = jnp.where(groups.numbers >= 0, groups.order, PADDING)

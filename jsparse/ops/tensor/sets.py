@@ -16,6 +16,7 @@ from jsparse._core.capacity import fit, take_slots, true_positions
 from jsparse._core.checks import is_any_sparse, require_rank
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.strings import decode, is_text, number_in_order, require_all_text
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import Groups, group
@@ -111,6 +112,7 @@ def size(a: SparseTensor | ArrayLike, validate_indices: bool = True) -> Array:
     return _sizes(tensor)
 
 
+@at_round_sizes("dense")
 @jax.jit
 def _sizes(tensor: SparseTensor) -> Array:
     rows = _group_members(tensor).distinct_keys()[:, : tensor.ndim - 1]
@@ -162,6 +164,7 @@ def _most(kind: str, in_a: int, in_b: int) -> int:
     return most[kind]
 
 
+@at_round_sizes("entries")
 @functools.partial(jax.jit, static_argnums=2)
 def _members(a: SparseTensor, b: SparseTensor, kind: str) -> tuple[SparseTensor, Array]:
     shape = (*a.shape[:-1], max(a.shape[-1], b.shape[-1]))

@@ -13,8 +13,10 @@ from jax import Array
 
 from jsparse._core.aliases import AxisOrAxes, Shape
 from jsparse._core.checks import as_axes, as_axis, as_sparse, require_same_shape, require_sparse
+from jsparse._core.host import on_host, xp
 from jsparse._core.indexing import all_in_range, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.stacked import StackedTensor, as_stacked
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor, as_lengths, as_shape
@@ -49,7 +51,10 @@ def concat(
             f"`sp_inputs` have the shapes {shapes}, but may differ only on axis {axis}. For equal "
             "ranks, expand_nonconcat_dims=True takes the largest lengths."
         )
-    return _concat(list(sp_inputs), axis)
+    *starts, length = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+    largest = tuple(map(max, zip(*shapes, strict=True)))
+    corners = tuple(tuple(at * (k == axis) for k in range(len(largest))) for at in starts)
+    return placed(list(sp_inputs), corners, (*largest[:axis], length, *largest[axis + 1 :]))
 
 
 def _as_tensors(tensors: Sequence[SparseTensor] | SparseTensor) -> Sequence[SparseTensor]:
@@ -60,15 +65,14 @@ def _as_tensors(tensors: Sequence[SparseTensor] | SparseTensor) -> Sequence[Spar
     return [as_sparse(x, f"sp_inputs[{number}]") for number, x in enumerate(tensors)]
 
 
+@on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=1)
-def _concat(tensors: list[SparseTensor], axis: int) -> SparseTensor:
-    by_axis = list(zip(*(tensor.shape for tensor in tensors), strict=True))
-    shape = tuple(sum(x) if k == axis else max(x) for k, x in enumerate(by_axis))
-    dtype = index_dtype([shape[axis]], *(tensor.indices for tensor in tensors))
-    offsets = np.zeros((len(tensors), 1, len(shape)), dtype)
-    offsets[1:, 0, axis] = np.cumsum(by_axis[axis][:-1])
-    moved = zip(tensors, offsets, strict=True)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def placed(tensors: list[SparseTensor], corners: tuple[Shape, ...], shape: Shape) -> SparseTensor:
+    """One tensor of this shape, in which each of these starts at its corner."""
+    is_moved = map(any, zip(*corners, strict=True))
+    dtype = index_dtype([*itertools.compress(shape, is_moved)], *(x.indices for x in tensors))
+    moved = zip(tensors, np.array(corners, dtype)[:, None], strict=True)
     return join_slots([relocate(x, x.indices.astype(dtype) + step, shape) for x, step in moved])
 
 
@@ -120,6 +124,7 @@ def _new_axis(axis: int, rank: int, mappable: bool) -> int:
     return position
 
 
+@on_host
 @keeps_patterns
 @jax.jit
 def _batch_of(tensors: Sequence[SparseTensor]) -> SparseTensor:
@@ -143,11 +148,12 @@ def expand_dims(sp_input: SparseTensor, axis: int | None = None) -> SparseTensor
     return SparseTensor._unchecked(indices, sp_input.values, (*shape[:axis], 1, *shape[axis:]))
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=1)
 def _insert_zeros(indices: Array, axis: int) -> Array:
-    zeros = jnp.zeros((len(indices), 1), indices.dtype)
-    return jnp.concatenate([indices[:, :axis], zeros, indices[:, axis:]], axis=1)
+    zeros = xp.zeros((len(indices), 1), indices.dtype)
+    return xp.concatenate([indices[:, :axis], zeros, indices[:, axis:]], axis=1)
 
 
 @moves_strings
@@ -169,7 +175,7 @@ def squeeze(sp_input: SparseTensor, axis: AxisOrAxes | None = None) -> SparseTen
     return _project(sp_input, tuple(k for k in range(len(shape)) if k not in axes))
 
 
-_project = keeps_patterns(jax.jit(project, static_argnums=1))
+_project = on_host(keeps_patterns(jax.jit(project, static_argnums=1)))
 
 
 @moves_strings
@@ -200,7 +206,7 @@ def reset_shape(sp_input: SparseTensor, new_shape: Sequence[int] | None = None) 
     return _relocate(sp_input, sp_input.indices, shape)
 
 
-_relocate = keeps_patterns(jax.jit(relocate, static_argnums=2))
+_relocate = on_host(keeps_patterns(jax.jit(relocate, static_argnums=2)))
 
 
 @moves_strings
@@ -227,6 +233,7 @@ def reshape(sp_input: SparseTensor, shape: Sequence[int]) -> SparseTensor:
     return sp_input if new == old else _reshape(sp_input, new)
 
 
+@at_round_sizes("slots")
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=1)
 def _reshape(tensor: SparseTensor, shape: Shape) -> SparseTensor:

@@ -13,24 +13,37 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import AnyArray, ArrayLike, Shape
-from jsparse._core.capacity import choose_expanded_capacity, guard_overflow, take_slots
+from jsparse._core.capacity import (
+    choose_expanded_capacity,
+    compact,
+    guard_overflow,
+    is_exact,
+    take_slots,
+)
 from jsparse._core.checks import as_axis, as_ids, as_size, as_sparse, require_sparse
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, all_in_range, computed_at_once, is_concrete, take_rows
+from jsparse._core.host import is_on_host, on_host, xp
+from jsparse._core.indexing import (
+    PADDING,
+    computed_at_once,
+    in_range,
+    is_concrete,
+    take_rows,
+)
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor, as_shape
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.resizing import trim
+from jsparse.ops.tensor.searching import find_slots, picked_natively
 from jsparse.ops.tensor.shapes import expand_dims
 from jsparse.ops.tensor.slots import (
     Matches,
     all_coordinates,
-    expand_counts,
     index_dtype,
-    match,
     project,
     relocate,
+    stack_columns,
     total_count,
 )
 
@@ -112,18 +125,30 @@ def _cut(tensor: SparseTensor, cuts: Sequence[builtins.slice]) -> SparseTensor:
     steps = tuple(span.step if len(span) > 1 else 1 for span in ranges)
     dtype = index_dtype([*starts, *map(abs, steps)], tensor.indices)
     # The starts are not static, so that a loop over equal slices compiles once.
-    return _shifted(tensor, np.array([starts], dtype), steps, tuple(map(len, ranges)))
+    return _shifted(tensor, np.array(starts, dtype), steps, tuple(map(len, ranges)))
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _shifted(
     tensor: SparseTensor, starts: Array, steps: tuple[int, ...], shape: Shape
 ) -> SparseTensor:
-    offsets = tensor.indices.astype(starts.dtype) - starts
-    indices, remainders = jnp.divmod(offsets, np.array([steps], starts.dtype))
-    is_inside = all_in_range(indices, shape) & (remainders == 0).all(axis=1)
-    return relocate(tensor, indices, shape, is_inside)
+    def moved(indices: Array) -> tuple[list[Array], Array]:
+        columns, is_inside = [], xp.ones(indices.shape[0], bool)
+        for axis, step in enumerate(steps):
+            column = indices[:, axis].astype(starts.dtype) - starts[axis]
+            if step != 1:
+                column, remainders = xp.divmod(column, step)
+                is_inside &= remainders == 0
+            is_inside &= in_range(column, shape[axis])
+            columns.append(column)
+        return columns, is_inside
+
+    if is_on_host():  # NumPy fuses nothing, so the rest is done on the few slots that stay.
+        tensor, _ = compact(tensor, moved(tensor.indices)[1])
+    columns, is_inside = moved(tensor.indices)
+    return relocate(tensor, stack_columns(columns, tensor.indices), shape, is_inside)
 
 
 @moves_strings
@@ -155,6 +180,7 @@ def gather(
     return _gather(sp_input, {axis: indices}, axis, capacity, on_error)
 
 
+@on_host
 def _gather(
     tensor: SparseTensor,
     ids_by_axis: Mapping[int, ArrayLike],
@@ -164,17 +190,22 @@ def _gather(
 ) -> SparseTensor:
     """Replaces some axes by the broadcast shape of their ids, which goes to `position`."""
     axes = tuple(ids_by_axis)
+    if is_on_host() and axes == (position,) and capacity is None and on_error == "raise":
+        picked = picked_natively(tensor, position, ids_by_axis[position])
+        if picked is not None:
+            return picked
     with computed_at_once(ids_by_axis):
         ids = [
             as_ids(data, tensor.shape[axis], "indices", f"the length of axis {axis}")
             for axis, data in ids_by_axis.items()
         ]
     shape = np.broadcast_shapes(*(x.shape for x in ids))
-    if not shape:
+    if not (shape or is_on_host()):
         return trim(_at_scalars(tensor, ids, axes), capacity, on_error)
     matches, count = _find(tensor, ids, axes)
     slice_size = math.prod(n for axis, n in enumerate(tensor.shape) if axis not in axes)
-    bound = tensor.capacity * _most_repeats(list(ids_by_axis.values()), shape)
+    repeats = math.prod(shape) if is_exact(count) else _most_repeats([*ids_by_axis.values()], shape)
+    bound = tensor.capacity * repeats
     size = choose_expanded_capacity(count, math.prod(shape) * slice_size, bound, capacity)
     result = _copy_matches(tensor, matches, axes, shape, position, size)
     return guard_overflow(result, count, bound, on_error)
@@ -197,22 +228,17 @@ def _at_scalars(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -
     return project(tensor, [axis for axis in range(tensor.ndim) if axis not in axes], is_wanted)
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=2)
 def _find(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> tuple[Matches, Array]:
     dtype = index_dtype((), *ids)
-    queries = jnp.stack([x.astype(dtype).ravel() for x in jnp.broadcast_arrays(*ids)], axis=1)
-    if tensor.is_prepared and len(axes) == 1:
-        offsets, _, order = tensor._compressed[axes[0]]
-        order = jnp.arange(tensor.capacity, dtype=np.int32) if order is None else order
-        starts, ends = (take_rows(x, queries[:, 0]) for x in (offsets[:-1], offsets[1:]))
-        matches = Matches(order, starts, ends - starts)
-    else:
-        keys = project(tensor, axes)
-        matches = match(keys.indices, queries, keys.shape)
+    queries = xp.stack([x.astype(dtype).ravel() for x in xp.broadcast_arrays(*ids)], axis=1)
+    matches = find_slots(tensor, axes, queries)
     return matches, total_count(matches.counts)
 
 
+@on_host
 @keeps_patterns
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _copy_matches(
@@ -223,13 +249,15 @@ def _copy_matches(
     position: int,
     size: int,
 ) -> SparseTensor:
-    queries, ranks = expand_counts(matches.counts, size)
-    picked = take_slots(tensor, matches.slots(queries, ranks))
-    rest = project(picked, [axis for axis in range(tensor.ndim) if axis not in axes])
-    new = take_rows(all_coordinates(shape), queries, PADDING).astype(rest.indices.dtype)
-    indices = jnp.concatenate([rest.indices[:, :position], new, rest.indices[:, position:]], axis=1)
-    shape = (*rest.shape[:position], *shape, *rest.shape[position:])
-    return SparseTensor._unchecked(indices, rest.values, shape)
+    queries, slots = matches.pairs(size)
+    picked = take_slots(tensor, slots)
+    rest = [axis for axis in range(tensor.ndim) if axis not in axes]
+    columns, lengths = [picked.indices[:, k] for k in rest], [tensor.shape[k] for k in rest]
+    new = [queries] if len(shape) == 1 else take_rows(all_coordinates(shape), queries, PADDING).T
+    columns[position:position] = [column.astype(picked.indices.dtype) for column in new]
+    lengths[position:position] = shape
+    indices = stack_columns(columns, picked.indices)
+    return SparseTensor._unchecked(indices, picked.values, tuple(lengths))
 
 
 def get_item(tensor: SparseTensor, key: object) -> SparseTensor | Array:
@@ -243,6 +271,7 @@ def get_item(tensor: SparseTensor, key: object) -> SparseTensor | Array:
 
 
 @moves_strings
+@on_host
 def _subscript(tensor: SparseTensor, key: tuple[Any, ...]) -> SparseTensor:
     # As in NumPy, the ids' axes stay in place only if they are written side by side.
     are_ids = [not (x is None or x is ... or isinstance(x, builtins.slice)) for x in key]

@@ -10,6 +10,7 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.checks import as_dense, as_sparse, is_any_sparse
+from jsparse._core.host import is_on_host, on_host, resized_rows, xp
 from jsparse._core.indexing import PADDING, take_rows
 from jsparse._core.strings import as_strings
 from jsparse._core.tensor import SparseTensor
@@ -35,7 +36,12 @@ def index_dtype(shape: Sequence[int], *indices: Array) -> np.dtype:
 
 def stack_columns(columns: Sequence[Array], like: Array) -> Array:
     """`[slots, len(columns)]` coordinates. There may be no columns."""
-    return jnp.stack(columns, axis=1) if columns else like[:, :0]
+    return xp.stack(columns, axis=1) if columns else like[:, :0]
+
+
+@on_host
+def columns_of(indices: Array) -> list[Array]:
+    return [indices[:, axis] for axis in range(indices.shape[1])]
 
 
 def relocate(
@@ -43,8 +49,8 @@ def relocate(
 ) -> SparseTensor:
     """The entries that `keep` allows, at new coordinates. All other slots become padding."""
     keep = tensor.entry_mask() & keep
-    values = jnp.where(keep, tensor.values, jnp.zeros_like(tensor.values))
-    return SparseTensor._unchecked(jnp.where(keep[:, None], indices, PADDING), values, shape)
+    values = xp.where(keep, tensor.values, xp.zeros_like(tensor.values))
+    return SparseTensor._unchecked(xp.where(keep[:, None], indices, PADDING), values, shape)
 
 
 def project(tensor: SparseTensor, axes: Sequence[int], keep: Array | bool = True) -> SparseTensor:
@@ -56,12 +62,13 @@ def project(tensor: SparseTensor, axes: Sequence[int], keep: Array | bool = True
 def join_slots(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """The slots of tensors of one shape, end to end."""
     indices = join_indices([tensor.indices for tensor in tensors])
-    values = jnp.concatenate([tensor.values for tensor in tensors])
+    dtype = jnp.result_type(*(tensor.values for tensor in tensors))
+    values = xp.concatenate([tensor.values.astype(dtype) for tensor in tensors])
     return SparseTensor._unchecked(indices, values, tensors[0].shape)
 
 
 def join_indices(parts: Sequence[Array]) -> Array:
-    return jnp.concatenate([part.astype(index_dtype((), *parts)) for part in parts])
+    return xp.concatenate([part.astype(index_dtype((), *parts)) for part in parts])
 
 
 def sides_of(groups: Groups, split: int) -> tuple[Array, Array]:
@@ -70,9 +77,10 @@ def sides_of(groups: Groups, split: int) -> tuple[Array, Array]:
     return (firsts >= 0) & (firsts < split), groups.last_slots() >= split
 
 
+@on_host
 def all_coordinates(shape: Shape) -> Array:
     """`[size, rank]`: every position of an array, in row-major order."""
-    return jnp.indices(shape, np.int32).reshape(len(shape), int(np.prod(shape))).T
+    return xp.indices(shape, np.int32).reshape(len(shape), int(np.prod(shape))).T
 
 
 def as_slots(value: SparseTensor | ArrayLike, name: str) -> SparseTensor:
@@ -87,7 +95,7 @@ def as_slots(value: SparseTensor | ArrayLike, name: str) -> SparseTensor:
 class Matches(NamedTuple):
     """For each of some queries, the slots that it matches, in their order."""
 
-    order: Array
+    order: Array  # It may be empty if the slots are in order already.
     starts: Array  # [queries]: where its slots stand in `order`.
     counts: Array  # [queries]
 
@@ -95,7 +103,23 @@ class Matches(NamedTuple):
         """The slot that is match number `ranks[k]` of `queries[k]`, or -1 if there is none."""
         exists = ranks < take_rows(self.counts, queries)
         positions = jnp.where(exists & (queries >= 0), take_rows(self.starts, queries) + ranks, -1)
-        return take_rows(self.order, positions, PADDING)
+        return self._slots_at(positions)
+
+    def pairs(self, size: int) -> tuple[Array, Array]:
+        """The query and the slot of the first `size` matches, and -1 once they run out."""
+        if not is_on_host():
+            queries, ranks = expand_counts(self.counts, size)
+            return queries, self.slots(queries, ranks)
+        firsts = self.counts.cumsum(dtype=np.int64) - self.counts
+        counts = xp.maximum(xp.minimum(self.counts, size - firsts), 0)
+        queries = xp.arange(len(counts), dtype=np.int32).repeat(counts)
+        positions = (self.starts - firsts).repeat(counts)
+        positions += xp.arange(len(positions))
+        slots = self._slots_at(positions)
+        return resized_rows(queries, size, PADDING), resized_rows(slots, size, PADDING)
+
+    def _slots_at(self, positions: Array) -> Array:
+        return positions if self.order.size == 0 else take_rows(self.order, positions, PADDING)
 
 
 def match(keys: Array, queries: Array, bounds: Shape) -> Matches:
@@ -111,7 +135,7 @@ def match(keys: Array, queries: Array, bounds: Shape) -> Matches:
 
 def saturated(exact: Array, estimate: Array) -> Array:
     """An int32 count, or the largest int32 where a float estimate shows that it overflowed."""
-    return jnp.where(estimate < _MOST_COUNTED, exact, _TOO_MANY)
+    return xp.where(estimate < _MOST_COUNTED, exact, _TOO_MANY)
 
 
 def total_count(counts: Array) -> Array:

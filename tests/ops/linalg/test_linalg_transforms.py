@@ -44,12 +44,15 @@ def table(fixed):
         return jsparse.solve(a, b, analysis=analysis, **nan)
 
     return {
+        "block_array": (lambda a: jsparse.block_array([[a, None], [a, a]]), any_pattern),
+        "block_diag": (lambda a, b: jsparse.block_diag([a, b]), system),
         "cholesky": (functools.partial(jsparse.cholesky, analysis=analysis, **nan), scaled),
         "diagonal": (jsparse.diagonal, any_pattern),
         "diags": (lambda x: jsparse.diags(x, 1), lambda rng: (random_values(rng, 3),)),
         "eigsh": (lambda a: jsparse.eigsh(a, 2, **nan), scaled),
         "factorized": (lambda a, b: jsparse.factorized(a, **nan)(b), system),
         "lstsq": (functools.partial(jsparse.lstsq, **nan), system),
+        "kron": (lambda a: jsparse.kron(a, jsparse.to_dense(a)), any_pattern),
         "logdet": (functools.partial(jsparse.logdet, analysis=analysis, **nan), scaled),
         "normalize_adjacency": (lambda a: jsparse.normalize_adjacency(a, **nan), any_pattern),
         "plan_matmul": (lambda a: jsparse.plan_matmul(fixed, fixed)(a, a, **nan), scaled),
@@ -65,6 +68,7 @@ def table(fixed):
 
 CASES = [
     *sorted(DIRECT),
+    *("block_array", "block_diag", "kron"),
     *("diagonal", "diags", "normalize_adjacency", "plan_matmul", "solve-bicgstab"),
     *("eigsh", "lstsq", "sparse_sparse_matmul", "tril", "triu"),
 ]

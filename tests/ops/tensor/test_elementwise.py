@@ -161,7 +161,6 @@ def test_bad_operands(op, other, error, message):
         lambda a: jnp.einsum("i->", a),
         lambda a: jnp.where(True, a, 0),
         lambda a: jnp.concatenate([a, a]),
-        lambda a: jnp.reshape(a, (1, 3)),
     ],
 )
 def test_nothing_densifies_in_silence(densify):

@@ -1,0 +1,1 @@
+"""Picking slices of a tensor on the host."""
