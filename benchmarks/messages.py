@@ -7,6 +7,7 @@ gradients for one given cotangent.
 import ctypes
 import functools
 import re
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,7 @@ def peak_megabytes(run: Callable[[], Any]) -> float:
     def peak() -> float:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
+    time.sleep(0.3)  # XLA frees the last call's memory after that has returned.
     ctypes.CDLL(None).malloc_trim(0)  # Memory that earlier calls freed would be reused unseen.
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
     before = peak()
@@ -141,7 +143,8 @@ def measure(work: str, contenders: Contenders) -> Row:
         require_equal(dict(zip(results, arrays, strict=True)), tolerance=1e-3)
     returned = sum(x.nbytes for x in results["jsparse"]) / 1e6
     del results, arrays
-    seconds = race(contenders, rounds=5)
+    # The first call of a turn pays for the gigabyte that the last contender has just freed.
+    seconds = race(contenders, rounds=3, fewest_calls=3)
     peaks = ", ".join(f"{name} {peak_megabytes(run):.0f}" for name, run in contenders.items())
     return Row(work, seconds, note=f"peak MB, of which {returned:.0f} are results: {peaks}")
 

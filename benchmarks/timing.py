@@ -17,7 +17,7 @@ _TURN_SECONDS = 0.05
 Contenders = Mapping[str, Callable[[], Any]]
 
 
-def race(contenders: Contenders, rounds: int = 7) -> dict[str, float]:
+def race(contenders: Contenders, rounds: int = 7, fewest_calls: int = 1) -> dict[str, float]:
     """Each contender's median seconds a call. In a turn, a quick one is called many times."""
     for run in contenders.values():
         jax.block_until_ready(run())  # Compiles.
@@ -26,7 +26,7 @@ def race(contenders: Contenders, rounds: int = 7) -> dict[str, float]:
         for name, run in contenders.items():
             time.sleep(_PAUSE_SECONDS)
             calls: list[float] = []
-            while sum(calls) < _TURN_SECONDS:
+            while sum(calls) < _TURN_SECONDS or len(calls) < fewest_calls:
                 start = time.perf_counter()
                 jax.block_until_ready(run())
                 calls.append(time.perf_counter() - start)
