@@ -33,7 +33,7 @@ def half_squared_error(pooled: Any, targets: Any) -> Any:
     return 0.5 * ((pooled - targets) ** 2).sum()
 
 
-def _in_jax(problem: Problem, step: Any, init: Any, convert: Any = jnp.asarray) -> Trainer:
+def in_jax(problem: Problem, step: Any, init: Any, convert: Any = jnp.asarray) -> Trainer:
     compiled = jax.jit(step, donate_argnums=(0, 1))
     batches = itertools.cycle([convert(ids) for ids in problem.batches])
     table, targets = jnp.array(problem.table), jnp.asarray(problem.targets)
@@ -47,14 +47,13 @@ def _in_jax(problem: Problem, step: Any, init: Any, convert: Any = jnp.asarray) 
     return Trainer(run, lambda: table)
 
 
-def jsparse_step(optimizer: Any) -> Callable[..., Any]:
-    def loss_fn(table: Any, bags: Any, targets: Any) -> Any:
-        return half_squared_error(
-            jsparse.embedding_lookup_sparse(table, bags, combiner="sum"), targets
-        )
+def jsparse_loss(table: Any, bags: Any, targets: Any) -> Any:
+    return half_squared_error(jsparse.embedding_lookup_sparse(table, bags, combiner="sum"), targets)
 
+
+def jsparse_step(optimizer: Any) -> Callable[..., Any]:
     def step(table: Any, state: Any, bags: Any, targets: Any) -> Any:
-        loss, grads = jsparse.value_and_grad(loss_fn)(table, bags, targets)
+        loss, grads = jsparse.value_and_grad(jsparse_loss)(table, bags, targets)
         return *optimizer.apply(grads, state, table), loss
 
     return step
@@ -70,7 +69,7 @@ def with_jsparse(
         with jsparse.use_implementation(implementation):
             return jsparse_step(optimizer)(*arguments)
 
-    return _in_jax(problem, step, optimizer.init, convert)
+    return in_jax(problem, step, optimizer.init, convert)
 
 
 def _wide(array: Any) -> Any:
@@ -112,8 +111,8 @@ def _plain_adam_step(table: Any, state: Any, ids: Any, targets: Any) -> Any:
 
 def with_plain_xla(problem: Problem, rule: str = "adagrad") -> Trainer:
     if rule == "adam":
-        return _in_jax(problem, _plain_adam_step, lambda t: optax.scale_by_adam().init(_wide(t)))
-    return _in_jax(problem, plain_adagrad_step, lambda t: jnp.zeros(t.shape, np.float32))
+        return in_jax(problem, _plain_adam_step, lambda t: optax.scale_by_adam().init(_wide(t)))
+    return in_jax(problem, plain_adagrad_step, lambda t: jnp.zeros(t.shape, np.float32))
 
 
 def with_dense_gradient(problem: Problem, optimizer: optax.GradientTransformation) -> Trainer:
@@ -125,7 +124,7 @@ def with_dense_gradient(problem: Problem, optimizer: optax.GradientTransformatio
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(table, updates), state, loss
 
-    return _in_jax(problem, step, lambda t: optimizer.init(_wide(t)))
+    return in_jax(problem, step, lambda t: optimizer.init(_wide(t)))
 
 
 def to_torch(array: np.ndarray | jax.Array, device: str = "cpu") -> torch.Tensor:

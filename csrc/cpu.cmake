@@ -49,7 +49,8 @@ add_library(jsparse_cpu MODULE
 function(add_loops isa)
   add_library(loops_${isa} OBJECT
     csrc/shared/loops.cc csrc/skipping/skipping_loop.cc csrc/cholesky/dense_loops.cc
-    csrc/extremes/extreme_loops.cc csrc/products/head_loops.cc csrc/softmax/softmax_loops.cc)
+    csrc/extremes/extreme_loops.cc csrc/products/head_loops.cc csrc/softmax/softmax_loops.cc
+    csrc/quantized/sum_loop.cc)
   target_compile_definitions(loops_${isa} PRIVATE JSPARSE_ISA=${isa})
   target_compile_options(loops_${isa} PRIVATE ${ARGN})
   target_link_libraries(jsparse_cpu PRIVATE loops_${isa})

@@ -8,7 +8,7 @@ import argparse
 import functools
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,38 @@ OPTIMIZERS = {
     "adam": jsparse.train.adam(0.005),
 }
 Params = dict[str, jax.Array]
+
+
+class Split(NamedTuple):
+    """Ratings by number, of which a tenth is held out."""
+
+    users: np.ndarray
+    items: np.ndarray
+    ratings: np.ndarray
+    held_out: np.ndarray
+    kept: np.ndarray
+
+    @classmethod
+    def of(cls, table: pd.DataFrame) -> "Split":
+        users, items = (pd.factorize(table[name])[0] for name in ("user", "item"))
+        parts = np.split(np.random.default_rng(0).permutation(len(table)), [len(table) // 10])
+        return cls(users, items, table["rating"].to_numpy(np.float32), *parts)
+
+    def examples(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The targets are standardised, so that the same settings suit any scale of ratings."""
+        mean, scale = self.moments()
+        return self.users[rows], self.items[rows], (self.ratings[rows] - mean) / scale
+
+    def moments(self) -> tuple[float, float]:
+        return self.ratings[self.kept].mean(), self.ratings[self.kept].std() or 1.0
+
+    def as_ratings(self, predictions: Any) -> np.ndarray:
+        mean, scale = self.moments()
+        return (mean + scale * np.asarray(predictions)).clip(self.ratings.min(), self.ratings.max())
+
+    def rmse(self, predictions: Any) -> float:
+        """Of predictions for the held-out ratings."""
+        return np.sqrt(np.mean((self.as_ratings(predictions) - self.ratings[self.held_out]) ** 2))
 
 
 def initial_params(num_users: int, num_items: int) -> Params:
@@ -91,32 +123,23 @@ def main(argv: list[str] | None = None) -> None:
     except ValueError as error:
         raise SystemExit(error) from None
 
-    (users, user_names), (items, item_names) = map(pd.factorize, (table["user"], table["item"]))
-    print(f"{len(table):,} ratings of {len(item_names):,} items by {len(user_names):,} users")
+    split = Split.of(table)
+    users, items = split.users, split.items
+    print(f"{len(table):,} ratings of {items.max() + 1:,} items by {users.max() + 1:,} users")
     jsparse.show_config()
-    held_out, kept = np.split(np.random.default_rng(0).permutation(len(table)), [len(table) // 10])
-    # Standardised, so that the same settings suit any scale of ratings.
-    ratings = table["rating"].to_numpy(np.float32)
-    mean, scale = ratings[kept].mean(), ratings[kept].std() or 1.0
-    targets = (ratings - mean) / scale
 
-    params = initial_params(len(user_names), len(item_names))
+    params = initial_params(users.max() + 1, items.max() + 1)
     optimizer = OPTIMIZERS[args.optimizer]
-    params, speed = train(optimizer, params, users[kept], items[kept], targets[kept], args.epochs)
-
-    def estimate(users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        estimates = mean + scale * np.asarray(jax.jit(predict)(params, users, items))
-        return estimates.clip(ratings.min(), ratings.max())
-
-    rmse = np.sqrt(np.mean((estimate(users[held_out], items[held_out]) - ratings[held_out]) ** 2))
-    baseline = np.sqrt(np.mean((mean - ratings[held_out]) ** 2))
+    params, speed = train(optimizer, params, *split.examples(split.kept), args.epochs)
+    rmse = split.rmse(jax.jit(predict)(params, users[split.held_out], items[split.held_out]))
+    baseline = split.rmse(0.0)
     print(f"held-out RMSE {rmse:.4f} (guessing the mean gives {baseline:.4f})")
     print(f"{speed:,.0f} ratings a second with {args.optimizer}")
 
     unseen = np.setdiff1d(items, items[users == 0])
-    estimates = estimate(np.zeros_like(unseen), unseen)
+    estimates = split.as_ratings(jax.jit(predict)(params, np.zeros_like(unseen), unseen))
     titles = table["title"].groupby(items).first()
-    print(f"top films that user {user_names[0]} has not rated:")
+    print(f"top films that user {table['user'].iloc[0]} has not rated:")
     for best in np.argsort(-estimates)[:5]:
         print(f"  {estimates[best]:.2f}  {titles[unseen[best]]}")
 

@@ -8,6 +8,7 @@ from jax import export
 
 import jsparse
 from jsparse import SparseTensor, tables
+from jsparse.kernels.shared.backends import host_library
 
 from helpers import assert_close, messy_tensor, random_values
 
@@ -124,3 +125,43 @@ def test_one_model_serves_one_example_and_more_than_a_chunk(rng):
         given = inputs(rng, batch, 2, length)
         rows = given["table"][given["padded"]] * (given["padded"] >= 0)[..., None]
         assert_close(exported.call(given), rows.sum(axis=1))
+
+
+def run_in_a_new_process(program, folder):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", f"import sys, jax, numpy as np\n{program}"]
+    subprocess.run(command, cwd=folder, env=environment, check=True)
+    return np.load(folder / "result.npy")
+
+
+@pytest.mark.parametrize("keeps_native_kernels", [False, True])
+def test_a_new_process_runs_it(keeps_native_kernels, tmp_path, rng, monkeypatch):
+    monkeypatch.delenv("JSPARSE_IMPLEMENTATION", raising=False)
+    table = tables.quantize(random_values(rng, (HEIGHT, WIDTH)), 4)
+    ids = rng.integers(-1, HEIGHT, (5, 3), np.int32)
+    spec = jax.ShapeDtypeStruct(export.symbolic_shape("b, 3"), np.int32)
+    serve = jax.jit(lambda ids: jsparse.embedding_lookup_sparse(table, ids))
+    if keeps_native_kernels and not host_library():
+        pytest.skip("the native kernels were not built")
+    with jsparse.use_implementation("native" if keeps_native_kernels else None):
+        checks = jsparse.native_call_checks() if keeps_native_kernels else ()
+        exported = export.export(serve, platforms=["cpu"], disabled_checks=checks)(spec)
+    assert ("@jsparse_" in exported.mlir_module()) == keeps_native_kernels
+    (tmp_path / "model").write_bytes(exported.serialize())
+    program = f"""{"import jsparse" if keeps_native_kernels else "sys.modules['jsparse'] = None"}
+model = jax.export.deserialize(bytearray(open("model", "rb").read()))
+np.save("result", model.call(np.array({ids.tolist()}, np.int32)))"""
+    assert_close(run_in_a_new_process(program, tmp_path), serve(ids))
+
+
+def test_our_pytrees_are_serialised(rng):
+    small = jax.eval_shape(lambda key: tables.quantize(COLLECTION.init(key)), jax.random.key(0))
+    index = jax.eval_shape(COLLECTION.init_index, jax.random.key(0))
+    tensor = jax.eval_shape(jsparse.prepare, messy_tensor(rng, (3, 4)))
+    arguments = (small, index, tensor, tables.KeyRows(np.zeros(2, np.int32)))
+    exported = export.export(jax.jit(lambda *parts: parts))(*arguments)
+    assert export.deserialize(exported.serialize()).out_tree == jax.tree.structure(arguments)
+    (batch,) = export.symbolic_shape("b")
+    to_tensor = export.export(jax.jit(SparseTensor.from_padded))
+    with pytest.raises(ValueError, match="make the tensor inside the model"):
+        to_tensor(jax.ShapeDtypeStruct((batch, 2), np.int32)).serialize()

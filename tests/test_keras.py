@@ -406,3 +406,14 @@ def test_importing_says_what_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "keras", None)
     with pytest.raises(ModuleNotFoundError, match=re.escape("pip install 'jsparse[keras]'")):
         importlib.import_module("jsparse.keras")
+
+
+def test_a_model_quantises_its_bags_and_is_saved_so(tmp_path):
+    ids = keras.Input((2,), dtype="int32")
+    model = Model(ids, EmbeddingBag(ROWS, WIDTH, embeddings_initializer="uniform")(ids))
+    table = np.asarray(model.weights[0])
+    model.quantize("int8", verbose=False)
+    assert [(x.dtype, x.shape) for x in model.weights] == [("uint8", (ROWS, WIDTH + 8))]
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(loaded(ID_BATCHES[0]), table[ID_BATCHES[0]].mean(axis=1), 3e-4)

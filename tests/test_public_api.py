@@ -32,12 +32,14 @@ FRAMEWORKS = {"jsparse.keras": "keras", "jsparse.lineax": "lineax", "jsparse.nnx
 OPERATOR = re.compile(r"__(abs|call|getitem|len|neg|pow|r?(add|matmul|mul|sub|truediv))__")
 # Only jsparse makes these, or they have their framework's constructor.
 WITHOUT_CONSTRUCTOR = {
+    "Changes",
     "CholeskyAnalysis",
     "Dense",
     "Linear",
     "MatmulPlan",
     "Model",
     "PreparedWeights",
+    "QuantizedTable",
     "Tables",
     "Unigrams",
 }

@@ -42,9 +42,11 @@ class Pooling {
       return Gather(offsets, ids, sums_.weights);
     }
     const Shares shares(pool_, bags.slots, count(), bags);
-    const bool is_narrow = sums_.width * int64_t{sizeof(Real)} <= kMostScatteredBytes;
-    if (is_narrow && !shares.has_hot_key() && !out_.is_bfloat16 && !sums_.is_rounded) {
-      return Scatter(bags, shares);
+    if constexpr (!kIsQuantized<T>) {
+      const bool is_narrow = sums_.width * int64_t{sizeof(Real)} <= kMostScatteredBytes;
+      if (is_narrow && !shares.has_hot_key() && !out_.is_bfloat16 && !sums_.is_rounded) {
+        return Scatter(bags, shares);
+      }
     }
     Index* const ids = scratch_.Take<Index>(bags.slots);
     const Real* const given = sums_.weights;
@@ -127,8 +129,9 @@ class Pooling {
 };
 
 // Without coordinates, each bag has `length` slots. A mean's `out` has the accumulator's type.
-ffi::Error Pool(ffi::ThreadPool pool, Buffer coordinates, Buffer ids, Buffer weights, Buffer x,
-                Output out, Output totals, int64_t length, int64_t combiner, bool is_rounded) {
+template <typename T>
+ffi::Error PoolRows(ffi::ThreadPool& pool, Buffer coordinates, Buffer ids, Buffer weights, Buffer x,
+                    Output out, Output totals, int64_t length, int64_t combiner, bool is_rounded) {
   const int64_t count = Rows(*out), slots = ids.element_count();
   const int64_t columns = coordinates.element_count() / Max<int64_t>(slots, 1);
   if (slots == 0 || Rows(x) == 0 || columns > 2 || (columns == 0 && count * length != slots)) {
@@ -136,52 +139,73 @@ ffi::Error Pool(ffi::ThreadPool pool, Buffer coordinates, Buffer ids, Buffer wei
   }
   if (!FitInOneItem(count, slots)) return TooManyToSort();
   AskForHugePages({*out});
-  return DispatchFloat(x, [&](auto value) {
-    return DispatchIndex(ids, [&](auto index) {
-      using T = decltype(value);
-      using Index = decltype(index);
-      using Real = Accumulator<T>;
-      using Key = std::make_unsigned_t<Index>;
-      const auto as_bound = [](uint64_t bound) -> Key {
-        return Min<uint64_t>(bound, uint64_t{std::numeric_limits<Index>::max()} + 1);
+  return DispatchIndex(ids, [&](auto index) {
+    using Index = decltype(index);
+    using Real = Accumulator<T>;
+    using Key = std::make_unsigned_t<Index>;
+    const auto as_bound = [](uint64_t bound) -> Key {
+      return Min<uint64_t>(bound, uint64_t{std::numeric_limits<Index>::max()} + 1);
+    };
+    RowSums<T, Index> sums{{nullptr, count, slots, kLongRow},
+                           Data<Index>(ids),
+                           nullptr,
+                           Data<Real>(weights),
+                           Data<T>(x),
+                           Rows(x),
+                           Width(*out),
+                           nullptr};
+    sums.is_rounded = is_rounded;
+    return WithScratch([&](Scratch& scratch) {
+      Pooling<T, Index> pooling(pool, scratch, sums, static_cast<Combiner>(combiner),
+                                DestinationIn(*out), Data<Real>(*totals));
+      const auto from_coordinates = [&](auto known) {
+        pooling.FromCoordinates(Bags<known, Index>{Data<Index>(coordinates), sums.sources, slots,
+                                                   as_bound(count), as_bound(length)});
       };
-      RowSums<T, Index> sums{{nullptr, count, slots, kLongRow},
-                             Data<Index>(ids),
-                             nullptr,
-                             Data<Real>(weights),
-                             Data<T>(x),
-                             Rows(x),
-                             Width(x),
-                             nullptr};
-      sums.is_rounded = is_rounded;
-      return WithScratch([&](Scratch& scratch) {
-        Pooling<T, Index> pooling(pool, scratch, sums, static_cast<Combiner>(combiner),
-                                  DestinationIn(*out), Data<Real>(*totals));
-        const auto from_coordinates = [&](auto known) {
-          pooling.FromCoordinates(Bags<known, Index>{Data<Index>(coordinates), sums.sources, slots,
-                                                     as_bound(count), as_bound(length)});
-        };
-        if (columns == 0) pooling.FromPadded(length);
-        if (columns == 1) from_coordinates(std::integral_constant<int, 1>{});
-        if (columns == 2) from_coordinates(std::integral_constant<int, 2>{});
-        return ffi::Error::Success();
-      });
+      if (columns == 0) pooling.FromPadded(length);
+      if (columns == 1) from_coordinates(std::integral_constant<int, 1>{});
+      if (columns == 2) from_coordinates(std::integral_constant<int, 2>{});
+      return ffi::Error::Success();
     });
   });
 }
 
+ffi::Error Pool(ffi::ThreadPool pool, Buffer coordinates, Buffer ids, Buffer weights, Buffer x,
+                Output out, Output totals, int64_t length, int64_t combiner, bool is_rounded) {
+  return DispatchFloat(x, [&](auto value) {
+    return PoolRows<decltype(value)>(pool, coordinates, ids, weights, x, out, totals, length,
+                                     combiner, is_rounded);
+  });
+}
+
+ffi::Error PoolQuantized(ffi::ThreadPool pool, Buffer coordinates, Buffer ids, Buffer weights,
+                         Buffer x, Output out, Output totals, int64_t length, int64_t combiner,
+                         int64_t bits) {
+  const auto run = [&](auto codes) {
+    if (Width(x) != codes.RowBytes(Width(*out))) {
+      return ffi::Error::InvalidArgument("jsparse: the quantised rows do not match their width");
+    }
+    return PoolRows<decltype(codes)>(pool, coordinates, ids, weights, x, out, totals, length,
+                                     combiner, false);
+  };
+  return bits == 8 ? run(Codes<8>{}) : run(Codes<4>{});
+}
+
+auto BindPool() {
+  return BindThreadPool()
+      .Arg<Buffer>()  // coordinates
+      .Arg<Buffer>()  // ids
+      .Arg<Buffer>()  // weights
+      .Arg<Buffer>()  // x
+      .Ret<Buffer>()  // out
+      .Ret<Buffer>()  // each bag's total of weights, or of their squares
+      .Attr<int64_t>("length")
+      .Attr<int64_t>("combiner");
+}
+
 }  // namespace
 
-JSPARSE_HANDLER(jsparse_pool, Pool,
-                BindThreadPool()
-                    .Arg<Buffer>()  // coordinates
-                    .Arg<Buffer>()  // ids
-                    .Arg<Buffer>()  // weights
-                    .Arg<Buffer>()  // x
-                    .Ret<Buffer>()  // out
-                    .Ret<Buffer>()  // each bag's total of weights, or of their squares
-                    .Attr<int64_t>("length")
-                    .Attr<int64_t>("combiner")
-                    .Attr<bool>("is_rounded"));
+JSPARSE_HANDLER(jsparse_pool, Pool, BindPool().Attr<bool>("is_rounded"));
+JSPARSE_HANDLER(jsparse_pool_quantized, PoolQuantized, BindPool().Attr<int64_t>("bits"));
 
 }  // namespace jsparse

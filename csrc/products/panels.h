@@ -24,6 +24,7 @@ bool HasHotSources(const RowSums<T, Index>& sums) {
 // The columns of a panel, or all of them if copying does not pay.
 template <typename T, typename Index>
 int64_t PanelWidth(const RowSums<T, Index>& sums) {
+  if (kIsQuantized<T>) return sums.width;  // Their columns cannot be cut apart.
   // A core of a recent server can count on 32 MB, which the entries and the result also go through.
   constexpr int64_t kPanelBytes = 14 << 20, kCachedBytes = 21 << 20, kFewestReads = 8;
   const int64_t bytes = sums.x_rows * sums.width * sizeof(T);

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "products/row_sums.h"
+#include "quantized/codes.h"
 #include "row_update/rule.h"
 #include "shared/prefetch.h"
 
@@ -63,6 +64,10 @@ struct Loops {
   // long rows ready.
   template <typename T, typename Index>
   static void SumRows(const RowSums<T, Index>& sums, Range rows, Destination out);
+
+  // The same, for quantised rows. `out` holds floats.
+  template <int kBits, typename Index>
+  static void SumRows(const RowSums<Codes<kBits>, Index>& sums, Range rows, Destination out);
 
   // The same, with weights. A long row's dots are left to its pieces.
   template <typename Real>

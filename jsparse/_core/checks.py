@@ -178,7 +178,7 @@ def as_axes(axes: AxisOrAxes, rank: int, name: str = "axis") -> tuple[int, ...]:
     return tuple(sorted({as_axis(axis, rank, name) for axis in np.ravel(axes)}))
 
 
-def require_choice(value: object, choices: Collection[str | None], name: str) -> None:
+def require_choice(value: object, choices: Collection[object], name: str) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` is {value!r}, but must be one of {list(choices)}.")
 

@@ -21,6 +21,7 @@ from jsparse.autodiff.deferral import with_deferred_changes
 from jsparse.autodiff.module_state import call_without_losing_state, without_parameters
 from jsparse.autodiff.rewrite import evaluate_with_parts
 from jsparse.kernels.gate.kernel import quick_gate
+from jsparse.ops.embedding.table import refuse_encoded_tables
 
 # Names the backward pass in profiles, and lets `explain` tell it from that of `jax.grad`.
 BACKWARD_SCOPE = "jsparse_backward"
@@ -72,6 +73,7 @@ def value_and_grad(
         positions = argument_positions(numbers, len(args))
         chosen = tuple(args[i] for i in positions)
         params = chosen[0] if is_single else chosen
+        refuse_encoded_tables(params)
         paths_and_leaves, tree = jax.tree.flatten_with_path(params, is_sparse)
         names = [jax.tree_util.keystr(path) or "the argument" for path, _ in paths_and_leaves]
         leaves = [leaf for _, leaf in paths_and_leaves]

@@ -17,9 +17,13 @@ from jsparse._core.indexing import PADDING, require_fit
 from jsparse._core.tensor import SparseTensor
 from jsparse.keras.tensors import as_layer_inputs
 from jsparse.kernels.pool.combiners import Combiner
+from jsparse.kernels.quantized.layout import Layout
 from jsparse.ops import embedding_lookup_sparse, sparse_dense_matmul
+from jsparse.tables import QuantizedTable, quantize
+from jsparse.tables.quantized import BITS
 
 _KerasShape = tuple[int | None, ...]
+_BITS_OF_MODES = {f"int{bits}": bits for bits in BITS}
 
 
 @keras.saving.register_keras_serializable("jsparse")
@@ -84,6 +88,7 @@ class EmbeddingBag(keras.layers.Layer):
         embeddings_initializer: As in `keras.layers.Embedding`.
         embeddings_regularizer: Likewise. It reads the whole table, which is then trained densely.
         embeddings_constraint: Likewise.
+        bits: 8 or 4 for a layer that `quantize` has made. Its weight is a `QuantizedTable`'s `data`.
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Examples:
@@ -102,15 +107,18 @@ class EmbeddingBag(keras.layers.Layer):
         embeddings_initializer: str | keras.Initializer = "uniform",
         embeddings_regularizer: str | keras.Regularizer | None = None,
         embeddings_constraint: str | keras.constraints.Constraint | None = None,
+        bits: int | None = None,
         **kwargs: Any,
     ) -> None:
         require_choice(combiner, get_args(Combiner), "combiner")
+        require_choice(bits, (None, *BITS), "bits")
         # Mixed precision would round the weights of the ids before they are summed.
         super().__init__(**{"autocast": False, **kwargs})
         self.input_dim = as_size(input_dim, "input_dim")
         self.output_dim = as_size(output_dim, "output_dim")
         self.combiner = combiner
         self.mask_zero = mask_zero
+        self.bits = bits
         self.embeddings_initializer = keras.initializers.get(embeddings_initializer)
         self.embeddings_regularizer = keras.regularizers.get(embeddings_regularizer)
         self.embeddings_constraint = keras.constraints.get(embeddings_constraint)
@@ -124,6 +132,9 @@ class EmbeddingBag(keras.layers.Layer):
 
     def build(self, ids_shape: _KerasShape | None = None) -> None:
         """Makes the table."""
+        if self.bits:
+            self._add_quantized_table(self.bits)
+            return
         self.embeddings = self.add_weight(
             name="embeddings",
             shape=(self.input_dim, self.output_dim),
@@ -131,6 +142,35 @@ class EmbeddingBag(keras.layers.Layer):
             regularizer=self.embeddings_regularizer,
             constraint=self.embeddings_constraint,
             autocast=False,  # The result is cast rather than the table, most of which is not read.
+        )
+
+    def quantize(
+        self, mode: str | None = None, type_check: bool = True, config: Any = None
+    ) -> None:
+        """Keras's `model.quantize` calls this. "int8" and "int4" run `jsparse.tables.quantize`.
+
+        As in Keras's own layers, the table is then no longer among the trainable weights.
+        """
+        mode = mode or getattr(config, "mode", None)
+        if mode not in _BITS_OF_MODES or self.bits:
+            raise NotImplementedError(
+                f"An EmbeddingBag of floats takes {list(_BITS_OF_MODES)}, but this one has "
+                f"bits={self.bits} and got {mode!r}."
+            )
+        if not self.built:
+            raise ValueError("This EmbeddingBag has no table yet. Build or call it first.")
+        table = quantize(self.embeddings.value, _BITS_OF_MODES[mode])
+        self._tracker.unlock()  # Keras has no public way to replace the weight of a built layer.
+        del self.embeddings
+        self._add_quantized_table(table.bits)
+        self._tracker.lock()
+        self.embeddings.assign(table.data)
+        self.bits = table.bits
+
+    def _add_quantized_table(self, bits: int) -> None:
+        shape = (self.input_dim, Layout(bits, (self.output_dim,)).row_bytes)
+        self.embeddings = self.add_weight(
+            shape, "zeros", "uint8", trainable=False, name="embeddings"
         )
 
     def call(self, ids: Array | BCOO, weights: Array | BCOO | None = None) -> Array:
@@ -142,7 +182,10 @@ class EmbeddingBag(keras.layers.Layer):
         if self.mask_zero:
             bags = bags.with_values(jnp.where(bags.values == 0, PADDING, bags.values))
         slot_weights = None if weights is None else _slot_weights(weights, ids)
-        pooled = embedding_lookup_sparse(self.embeddings.value, bags, slot_weights, self.combiner)
+        table = self.embeddings.value
+        if self.bits:
+            table = QuantizedTable(table, self.bits, np.dtype(np.float32), (self.output_dim,))
+        pooled = embedding_lookup_sparse(table, bags, slot_weights, self.combiner)
         return pooled.astype(self.compute_dtype)
 
     def _as_integers(self, ids: Array | BCOO) -> Array | BCOO:
@@ -169,6 +212,7 @@ class EmbeddingBag(keras.layers.Layer):
             "output_dim": self.output_dim,
             "combiner": self.combiner,
             "mask_zero": self.mask_zero,
+            "bits": self.bits,
             "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
             "embeddings_regularizer": keras.regularizers.serialize(self.embeddings_regularizer),
             "embeddings_constraint": keras.constraints.serialize(self.embeddings_constraint),

@@ -18,7 +18,14 @@ from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.pool.combiners import Combiner
 from jsparse.nnx.keyed import Index, restart
 from jsparse.ops import embedding_lookup, embedding_lookup_sparse, sparse_dense_matmul
-from jsparse.tables import FeatureConfig, KeyIndex, KeyRows, TableCollection, TableConfig
+from jsparse.tables import (
+    FeatureConfig,
+    KeyIndex,
+    KeyRows,
+    QuantizedTable,
+    TableCollection,
+    TableConfig,
+)
 from jsparse.tables.configs import default_initializer
 from jsparse.tables.key_index import Keys
 
@@ -197,6 +204,8 @@ class Linear(nnx.Linear):
                 "Leave that argument out, or call the layer on jsparse.to_dense(inputs)."
             )
         kernel = self.kernel.get_value()
+        if isinstance(kernel, QuantizedTable):
+            inputs, kernel = _on_own_rows(inputs, kernel)
         bias = None if self.bias is None else self.bias.get_value()
         promote = functools.partial(self.promote_dtype, dtype=self.dtype)
         values, promoted, _ = jax.eval_shape(promote, (inputs.values, kernel, bias))
@@ -217,10 +226,14 @@ class Linear(nnx.Linear):
         return y if bias is None else y + bias.reshape(*[1] * (y.ndim - 1), -1)
 
 
-def _on_own_rows(inputs: SparseTensor, kernel: Array) -> tuple[SparseTensor, Array]:
+def _on_own_rows(
+    inputs: SparseTensor, kernel: Array | QuantizedTable
+) -> tuple[SparseTensor, Array]:
     """The same product, from a kernel that has just a row for each slot."""
     if inputs.shape[-1:] != kernel.shape[:1]:
-        return inputs, kernel  # The product names the mistake.
+        raise ValueError(
+            f"`inputs` has shape {inputs.shape}, but the layer takes {kernel.shape[0]} features."
+        )
     columns = jnp.where(inputs.entry_mask(), inputs.indices[:, -1], PADDING)
     slots = jnp.where(columns >= 0, jnp.arange(inputs.capacity, dtype=columns.dtype), PADDING)
     shape = (*inputs.shape[:-1], inputs.capacity)

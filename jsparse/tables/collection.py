@@ -104,7 +104,7 @@ class TableCollection:
         the gradient of `tables` is sparse.
 
         Args:
-            tables: What `init` or `apply` returned.
+            tables: What `init` or `apply` returned, or `quantize` or `load` made of that.
             ids: For some or all features, `[batch]` ids, `[batch, length]` ids padded with -1, or
                 a `SparseTensor` of that shape. More leading axes are allowed, and kept. An id that
                 is too large for its table raises; if it is traced, it reads as zero. For a keyed
@@ -112,13 +112,17 @@ class TableCollection:
             weights: For some features, a weight for each id: an array of the same shape, or as in
                 `jsparse.embedding_lookup_sparse`.
         """
-        self._require_own(tables, "tables")
+        stack_of = self._stacks_in(tables)
         weights = {} if weights is None else weights
         _require_known(ids, "ids", self._features)
         _require_known(weights, "weights", ids)
-        features = {x: self._feature(x, ids[x], weights.get(x)) for x in self._features if x in ids}
+        features = {
+            x: self._feature(x, ids[x], weights.get(x), stack_of)
+            for x in self._features
+            if x in ids
+        }
         results: dict[str, Array] = {}
-        for stack, combiner, names in self._calls(features):
+        for stack, combiner, names in self._calls(features, stack_of):
             table = as_table(tables.stacks[stack.key], "tables")
             rows = look_up(stack, table, [features[x] for x in names], combiner)
             results.update(zip(names, rows, strict=True))
@@ -292,7 +296,24 @@ class TableCollection:
                 "others with jsparse.train.unstack_tables and stack_tables."
             )
 
-    def _feature(self, name: str, ids: Any, weights: SparseTensor | ArrayLike | None) -> Feature:
+    def _stacks_in(self, tables: Tables) -> Mapping[str, Stack]:
+        """Each table's stack. For reading, tables without a mesh may be stacked in any way."""
+        layout = tables.layout if isinstance(tables, Tables) else ()
+        if layout != self._layout:
+            stack_of = {name: x for x in layout if x.mesh is None for name in x.names}
+            found = {k: (x.size(k), *tables.stacks[x.key].shape[1:]) for k, x in stack_of.items()}
+            if found == {name: (x.vocabulary_size, x.dim) for name, x in self._tables.items()}:
+                return stack_of
+        self._require_own(tables, "tables")
+        return self._stack_of
+
+    def _feature(
+        self,
+        name: str,
+        ids: Any,
+        weights: SparseTensor | ArrayLike | None,
+        stack_of: Mapping[str, Stack],
+    ) -> Feature:
         config = self._features[name]
         table, ids_name, weights_name = config.table, f"ids[{name!r}]", f"weights[{name!r}]"
         ids = rows_of_keys(ids, ids_name) if table.keyed else ids
@@ -307,16 +328,18 @@ class TableCollection:
                 ids, weights = jax.tree.map(lambda x: x[:, None], (ids, weights))
         if ids.ndim < 2:
             raise ValueError(f"`{ids_name}` has shape {ids.shape}, but must be [batch, length].")
-        number = self._stack_of[table.name].names.index(table.name)
+        number = stack_of[table.name].names.index(table.name)
         return Feature(ids, weights, number, config.max_sequence_length)
 
-    def _calls(self, features: dict[str, Feature]) -> Iterator[tuple[Stack, str, list[str]]]:
+    def _calls(
+        self, features: dict[str, Feature], stack_of: Mapping[str, Stack]
+    ) -> Iterator[tuple[Stack, str, list[str]]]:
         """The features that can share a kernel call: those of one stack, batch and combiner."""
         alike: dict[tuple[Stack, int], dict[str, str | None]] = collections.defaultdict(dict)
         for name, feature in features.items():
             table = self._features[name].table
             combiner = "sum" if feature.sequence_length else table.combiner
-            needs = alike[self._stack_of[table.name], feature.shape[0]]
+            needs = alike[stack_of[table.name], feature.shape[0]]
             needs[name] = None if feature.is_plain else combiner
         for (stack, _), needs in alike.items():
             combiners = list(dict.fromkeys(filter(None, needs.values()))) or ["sum"]

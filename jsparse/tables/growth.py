@@ -8,8 +8,8 @@ from jax.tree_util import KeyPath
 
 from jsparse._core.aliases import PyTree, SameTree
 from jsparse._core.seals import is_sealed
-from jsparse.tables.key_index import KeyIndex
-from jsparse.tables.key_shards import Evict, KeyShards, KeyState
+from jsparse.tables.key_index import shards_of
+from jsparse.tables.key_shards import KeyState
 from jsparse.tables.stacks import Stacked, Tables, is_stacked, unstack_tables, with_own_nodes
 
 
@@ -43,7 +43,7 @@ def grow(tree: PyTree, like: SameTree) -> SameTree:
         if isinstance(new, Stacked):
             return new._restacked(unstack_tables(old))
         if isinstance(new, KeyState):
-            return _shards_of(new).restored(_shards_of(old).portable(old))
+            return shards_of(new).restored(shards_of(old).portable(old))
         if not hasattr(new, "shape") or is_sealed(new):  # NumPy cannot hold a random key.
             return old
         rows = _joined(old, new, name)
@@ -94,10 +94,3 @@ def _grown_tables(old: Tables | Mapping[str, PyTree], new: Tables, name: str) ->
 
     given = cut(old) if isinstance(old, Tables) else dict(old)
     return new._restacked(jax.tree.map_with_path(joined, given, cut(new)))
-
-
-def _shards_of(state: KeyState) -> KeyShards:
-    """An index whose states have this one's shapes."""
-    admit_after = 1 if state.sightings is None else 2
-    evict: Evict = "lru" if state.chains.counts is None else "lfu"
-    return KeyIndex(len(state.chains.entries), admit_after=admit_after, evict=evict)._shards

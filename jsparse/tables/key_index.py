@@ -142,6 +142,13 @@ def _types_of_state(shards: KeyShards) -> list[object]:
     return _types(jax.eval_shape(shards.init))
 
 
+def shards_of(state: KeyState) -> KeyShards:
+    """An index whose states have this one's shapes."""
+    admit_after = 1 if state.sightings is None else 2
+    evict: Evict = "lru" if state.chains.counts is None else "lfu"
+    return KeyIndex(len(state.chains.entries), admit_after=admit_after, evict=evict)._shards
+
+
 def as_key_index(keyed: object, capacity: int) -> KeyIndex | None:
     """What the option `keyed` of a table with this many rows stands for."""
     if isinstance(keyed, bool):

@@ -163,6 +163,15 @@ class KeyShards:
             state = state._replace(chains=state.chains._replace(counts=by_row(parts["counts"])))
         return self._with_chains(state, by_row(parts["keys"]), by_row(parts["last_seen"]))
 
+    def on_host(self, size: int, entries: np.ndarray, heads: np.ndarray) -> KeyState:
+        """A state without a mesh around these chains, whose keys have no history."""
+        numbers = {"size": size, "admissions": size, "clock": 1}
+        scalars: PyTree = {name: np.array(numbers.get(name, 0), x) for name, x in _SCALARS.items()}
+        counts = np.zeros(self.capacity, np.uint32) if self.evict == "lfu" else None
+        sightings = np.zeros(self._sightings_shape, np.uint32) if self.admit_after > 1 else None
+        arrays: PyTree = (entries, heads, counts, sightings)
+        return KeyState(**scalars, chains=Chains(*arrays[:3]), sightings=arrays[3])
+
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def _with_chains(self, state: KeyState, keys: Array, last_seen: Array) -> KeyState:
         def link(state: KeyState, keys: Array, last_seen: Array) -> KeyState:

@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import AnyArray, ArrayLike, PyTree
-from jsparse._core.indexing import write_rows
 from jsparse._core.keys import PADDING_WORD, HostKeys
 from jsparse._core.tensor import SparseTensor
 from jsparse.tables.configs import FeatureConfig, TableConfig, default_initializer, key_of_table
@@ -26,6 +25,7 @@ from jsparse.tables.table_keys import (
     find_together,
     new_pool,
     on_own_rows,
+    overwritten,
 )
 
 News: TypeAlias = Mapping[Stack, Sequence[NewRows]]
@@ -87,7 +87,7 @@ class KeyedTables:
             )
         rows = self._rows_in_stack(name, assigned.rows)
         news = {self.stack_of[name]: [self._new_rows(index, name, assigned)]}
-        return index, news, lambda array: on_own_rows(_written, [array], [weights], rows)[0]
+        return index, news, lambda array: on_own_rows(overwritten, [array], [weights], rows)[0]
 
     def _shards(self) -> Iterator[tuple[TableConfig, KeyShards]]:
         for name, table in sorted({x.table.name: x.table for x in self.features.values()}.items()):
@@ -148,7 +148,3 @@ def _within(keys: Keys, sequence_length: int) -> Keys:
         return keys.with_values(jnp.where(is_read, keys.values, PADDING_WORD))
     positions = jax.lax.broadcasted_iota(np.int32, keys.shape, keys.ndim - 2)
     return jnp.where(positions < sequence_length, keys, PADDING_WORD)
-
-
-def _written(arrays: list[Array], weights: list[Array], rows: Array) -> list[Array]:
-    return [write_rows(arrays[0], rows, weights[0].astype(arrays[0].dtype))]

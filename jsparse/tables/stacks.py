@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, NamedSharding, P, lax
 from jax.sharding import Mesh, make_single_device_sharding
 
-from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, SameTree, Shape, Shaped
+from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, SameArray, SameTree, Shape, Shaped
 from jsparse._core.indexing import PADDING, is_concrete
 from jsparse._core.mesh import MeshAxes, axes_of, count_shards, spec_of
 from jsparse._core.slices import is_slices
@@ -67,6 +67,11 @@ class Stack:
         """Padded until each shard can send an equal part to every other."""
         return _round_up(self.size(name), self.num_shards**2)
 
+    def places_of(self, name: str, ids: SameArray) -> SameArray:
+        """The rows of ids that are in range for one table."""
+        shards = self.num_shards
+        return ids % shards * self._starts[-1] + ids // shards + self.span(name)[0]
+
     def rows_of(self, ids: Array, tables: int | np.ndarray) -> Array:
         """The rows of ids of the tables that are numbered `tables`, which broadcasts against them.
 
@@ -96,9 +101,8 @@ class _Member:
         return _read(self.stack, self.name, array)
 
     def rows_of(self, ids: Array) -> Array:
-        (start, length), shards = self.stack.span(self.name), self.stack.num_shards
-        rows = ids % shards * (self.stack.height // shards) + ids // shards + start
-        return jnp.where(ids // shards < length, rows, PADDING)
+        is_own = ids // self.stack.num_shards < self.stack.span(self.name)[1]
+        return jnp.where(is_own, self.stack.places_of(self.name, ids), PADDING)
 
 
 class Stacked(abc.ABC):

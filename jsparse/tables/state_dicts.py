@@ -1,5 +1,6 @@
 """Teaches `flax.serialization` our pytrees, under the names that Orbax gives their parts."""
 
+import dataclasses
 import functools
 from types import ModuleType
 
@@ -11,6 +12,7 @@ from jsparse._core.seals import is_sealed, seal, unseal
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.stacked import StackedTensor
 from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse.tables.quantized import QuantizedTable
 from jsparse.tables.stacks import Tables
 from jsparse.tables.table_keys import TableKeys
 
@@ -72,6 +74,12 @@ def _restore_keys(flax: ModuleType, target: TableKeys, state: _StateDict) -> Tab
     return TableKeys(**parts, shards=target.shards)
 
 
+def _restore_quantized(target: QuantizedTable, state: _StateDict) -> QuantizedTable:
+    if state["data"].shape[1:] != target.data.shape[1:]:
+        raise ValueError(f"The target is {target}, but the stored rows have another width or bits.")
+    return dataclasses.replace(target, data=state["data"])
+
+
 def _register(flax: ModuleType) -> None:
     def bound(function: PyTree) -> PyTree:
         return functools.partial(function, flax)
@@ -82,6 +90,7 @@ def _register(flax: ModuleType) -> None:
         (IndexedSlices, bound(_parts_of), _restore_slices),
         (Tables, bound(_stacks_of), bound(_restore_tables)),
         (TableKeys, bound(_keys_of), bound(_restore_keys)),
+        (QuantizedTable, lambda x: {"data": x.data}, _restore_quantized),
     ]:
         flax.register_serialization_state(cls, save, restore)
 

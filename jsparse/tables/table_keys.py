@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, P
 
 from jsparse._core.aliases import DTypeLike, PyTree, SameTree, Shape
+from jsparse._core.indexing import write_rows
 from jsparse._core.mesh import axes_of, explicit_mesh, on_each_device, own_rows, spec_of, split_as
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.keys.renew import POOL_ROWS, renew
@@ -162,6 +163,11 @@ def on_own_rows(
     specs = (spec_of(axes), *[P()] * (2 + len(others)))
     written = on_each_device(on_shard, specs, spec_of(axes), [*arrays], [*sources], rows, *others)
     return [split_as(new, *axes_of(old)) for new, old in zip(written, arrays, strict=True)]
+
+
+def overwritten(arrays: list[Array], sources: list[Array], rows: Array) -> list[Array]:
+    """For `on_own_rows`: one array, with a row of one source in each of these distinct rows."""
+    return [write_rows(arrays[0], rows, sources[0].astype(arrays[0].dtype))]
 
 
 def rows_of_keys(ids: object, name: str) -> Array | SparseTensor:

@@ -12,6 +12,7 @@ from jsparse._core.aliases import PyTree
 from jsparse._core.slices import is_sparse_or_slices
 from jsparse._core.strings import is_sparse
 from jsparse._core.tensor import SparseTensor
+from jsparse.ops.embedding.table import refuse_encoded_tables
 from jsparse.train import leaves
 from jsparse.train.interop import Transformation, as_transformation, by_path, refuse_integer_tables
 from jsparse.train.settings import with_checked_settings
@@ -63,6 +64,7 @@ def lazy(tx: optax.GradientTransformation) -> Transformation:
         return _with_patterns(changes, zeros), _with_patterns(new, tensors), state
 
     def init(params: PyTree) -> PyTree:
+        refuse_encoded_tables(params)
         return with_checked_settings(tx.init(_without_patterns(params, _tensors_in(params))))
 
     return as_transformation(init, step).made_by(lazy, tx)

@@ -44,16 +44,20 @@ class Bags(NamedTuple):
 
 # The combined rows, and unless they are sums, each bag's total of weights or of their squares.
 Pooled = tuple[Array, Array | None]
+PooledTypes = tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]
 # spmm on the table: from the weights, the pattern, and the result's height and dtype.
 SumRows = Callable[[Array | None, Pattern, int, np.dtype], Array]
 
 
 def can_pool(table: Array, bags: Bags, shape: Shape) -> bool:
     """Whether `pool_rows` takes these."""
+    return table.dtype in NATIVE_FLOATS and fits_one_pass(table, bags, shape)
+
+
+def fits_one_pass(table: Array, bags: Bags, shape: Shape) -> bool:
     has_one_dtype = bags.coordinates is None or bags.coordinates.dtype == bags.ids.dtype
     is_empty = 0 in (table.size, bags.ids.size, *shape)
-    is_supported = table.dtype in NATIVE_FLOATS and has_one_dtype and not is_empty
-    return is_supported and not explicit_mesh(table, bags)
+    return has_one_dtype and not is_empty and not explicit_mesh(table, bags)
 
 
 def pool_rows(table: Array, bags: Bags, shape: Shape, combiner: str) -> Array:
@@ -83,9 +87,7 @@ def _in_steps(table: Array, bags: Bags, *, shape: Shape, combiner: str) -> Poole
     return pool_with(sum_rows, table.dtype, bags, shape=shape, combiner=combiner)
 
 
-def _result_types(
-    table: Shaped, bags: Bags, *, shape: Shape, combiner: str
-) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
+def pooled_types(table: Shaped, bags: Bags, *, shape: Shape, combiner: str) -> PooledTypes:
     rows = jax.ShapeDtypeStruct((shape[0], *table.shape[1:]), sum_dtype(table.dtype, combiner))
     return rows, None if combiner == "sum" else rows.update(shape=shape[:1])
 
@@ -97,11 +99,19 @@ def _with_xla(platform: str, table: Array, bags: Bags, *, shape: Shape, combiner
 def _natively(platform: str, table: Array, bags: Bags, *, shape: Shape, combiner: str) -> Pooled:
     if is_symbolic(shape[1]):
         return _in_steps(table, bags, shape=shape, combiner=combiner)
+    types = pooled_types(table, bags, shape=shape, combiner=combiner)
+    return pool_on_cpu(types, table, bags, shape, combiner, is_rounded=False)
+
+
+def pool_on_cpu(
+    types: PooledTypes, table: Array, bags: Bags, shape: Shape, combiner: str, **reading: object
+) -> Pooled:
     rows, totals = pool_natively(
-        *_result_types(table, bags, shape=shape, combiner=combiner),
+        *types,
         (bags.coordinates, bags.ids, bags.weights, table),
         length=min(shape[1], 2**63 - 1),
         combiner=get_args(Combiner).index(combiner),
+        **reading,
     )
     return rows, None if combiner == "sum" else totals
 
@@ -122,7 +132,7 @@ def _jvp(
 
 
 pool_kernel = Kernel(
-    "pool", result_types=_result_types, xla=_with_xla, native=_natively, platforms=("cpu",)
+    "pool", result_types=pooled_types, xla=_with_xla, native=_natively, platforms=("cpu",)
 )
 pool_kernel.define_derivative_as(_in_steps)
 pool_kernel.define_special_derivative(_jvp)

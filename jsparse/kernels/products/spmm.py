@@ -1,7 +1,7 @@
 """spmm on each back end: `out[rows[k]] += weights[k] * x[cols[k]]`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -43,25 +43,39 @@ def spmm_with_xla(
     is_rounded: bool,
     **_: object,
 ) -> Array:
-    shape, accumulator = (num_rows, *x.shape[1:]), accumulator_dtype(x.dtype)
+    out = jax.ShapeDtypeStruct((num_rows, *x.shape[1:]), accumulator_dtype(x.dtype))
     if 0 in (pattern.capacity, num_rows, x.size):
-        return jnp.zeros(shape, dtype)
+        return jnp.zeros(out.shape, dtype)
     if pattern.rows is None:
         return _gather(weights, x, pattern.spelled_out()[1], is_rounded).astype(dtype)
 
-    def add_chunk(out: Array, chunk: Chunk) -> Array:
-        rows, cols, is_entry = pattern.in_chunk(chunk, num_rows, x.shape[0])
+    def read(chunk: Chunk, cols: Array) -> Array:
         terms = chunk.of(x) if pattern.cols is None else read_rows(*kept_narrow(x, cols))
-        terms = _rounded(terms) if is_rounded else terms.astype(accumulator)
+        return _rounded(terms) if is_rounded else terms.astype(out.dtype)
+
+    return sum_in_chunks(platform, weights, read, pattern, x.shape[0], out).astype(dtype)
+
+
+def sum_in_chunks(
+    platform: str,
+    weights: Array | None,
+    read: Callable[[Chunk, Array], Array],
+    pattern: Pattern,
+    num_cols: int,
+    result: jax.ShapeDtypeStruct,
+) -> Array:
+    """spmm on the rows that `read(chunk, cols)` gives."""
+
+    def add_chunk(out: Array, chunk: Chunk) -> Array:
+        rows, cols, is_entry = pattern.in_chunk(chunk, result.shape[0], num_cols)
+        terms = read(chunk, cols)
         if weights is not None:
             terms = terms * along_rows(chunk.of(weights), terms)
         rows = jnp.where(is_entry & chunk.wanted, rows, PADDING)
         return out.at[rows].add(terms, mode="drop", wrap_negative_indices=False)
 
-    length = chunk_length(platform, pattern.capacity, math.prod(shape[1:]))
-    return fold_chunks(add_chunk, jnp.zeros(shape, accumulator), pattern.capacity, length).astype(
-        dtype
-    )
+    length = chunk_length(platform, pattern.capacity, math.prod(result.shape[1:]))
+    return fold_chunks(add_chunk, jnp.zeros(result.shape, result.dtype), pattern.capacity, length)
 
 
 def _rounded(rows: Array) -> Array:
@@ -133,12 +147,16 @@ def pool_natively(
     operands: tuple[Array | None, Array, Array | None, Array],
     length: int = 0,
     combiner: int = 0,
-    is_rounded: bool = False,
+    **reading: Any,
 ) -> Sequence[Array]:
-    """The CPU's sums straight from coordinates, ids, weights and `x`; see `pool.cc`."""
+    """The CPU's sums straight from coordinates, ids, weights and `x`; see `pool.cc`.
+
+    `x` is read either as floats, with `is_rounded`, or as quantised rows of some `bits`.
+    """
     results = [out, jax.ShapeDtypeStruct((0,), np.float32) if totals is None else totals]
     numbers: dict[str, Any] = {"length": np.int64(length), "combiner": np.int64(combiner)}
-    return call_native("cpu", "pool", results, *operands, **numbers, is_rounded=is_rounded)
+    kernel = "pool_quantized" if "bits" in reading else "pool"
+    return call_native("cpu", kernel, results, *operands, **numbers, **reading)
 
 
 def plan_long_rows(platform: str, slots: int, x: Array) -> tuple[np.int64, jax.ShapeDtypeStruct]:

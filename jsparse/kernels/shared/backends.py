@@ -25,8 +25,8 @@ HANDLERS = (
     *("compress", "group", "row_update", "sddmm", "spmm"),
     *("axis_sums", "cholesky", "cholesky_derivative", "cholesky_solve", "gate", "merge", "pool"),
     *("run_sums", "skipping_matmul", "spgemm_entries", "spgemm_offsets", "spgemm_planned"),
-    *("spmm_gradients", "spmm_narrow", "substitute"),
     *("extremes", "scores", "sddmm_by_head", "softmax", "spmm_by_head", "ties"),
+    *("pool_quantized", "spmm_gradients", "spmm_narrow", "substitute"),
     *("admit_keys", "find_keys", "insert_keys", "renew_rows", "touch_keys"),
     *("draw_neighbors", "number_nodes"),
 )

@@ -34,8 +34,7 @@ def host_kernel(
     def through_host(platform: str, *operands: PyTree, **params: object) -> PyTree:
         is_native = native and platform != "cpu" and backends.host_library()
         run = functools.partial(natively if is_native else with_numpy, **params)
-        call = _call_on_buffers if platform == "cpu" else _call_from_accelerator
-        return call(run, result_types(*operands, **params), operands)
+        return call_host(platform, run, result_types(*operands, **params), operands)
 
     kernel = Kernel(
         name,
@@ -46,6 +45,11 @@ def host_kernel(
         calls_host=True,
     )
     return kernel
+
+
+def call_host(platform: str, run: Callable[..., PyTree], types: PyTree, operands: PyTree) -> PyTree:
+    """Calls `run` on NumPy arrays, from a compiled function. Its results have these `types`."""
+    return (_call_on_buffers if platform == "cpu" else _call_from_accelerator)(run, types, operands)
 
 
 def _call_on_buffers(run: Callable[..., PyTree], types: PyTree, operands: PyTree) -> PyTree:
@@ -65,13 +69,13 @@ def _call_on_buffers(run: Callable[..., PyTree], types: PyTree, operands: PyTree
 def _call_from_accelerator(run: Callable[..., PyTree], types: PyTree, operands: PyTree) -> PyTree:
     """Calls `run` on NumPy arrays.
 
-    They travel as 32-bit words. A callback may run on a thread that a `jax.enable_x64` context
+    Wide ones travel as 32-bit words. A callback may run on a thread that a `jax.enable_x64` context
     does not reach, where JAX would round wider numbers.
     """
     operand_types = jax.tree.map(same_type, operands)
 
     def to_words(arrays: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: x.ravel().view(np.uint32), arrays)
+        return jax.tree.map(lambda x: x.ravel().view(np.uint32) if x.itemsize > 4 else x, arrays)
 
     def from_words(words: PyTree, types: PyTree) -> PyTree:
         return jax.tree.map(lambda x, like: x.view(like.dtype).reshape(like.shape), words, types)

@@ -8,11 +8,13 @@ from jsparse._core.aliases import Shape
 from jsparse._core.indexing import PADDING, float_dtype, is_narrow_integer
 from jsparse.kernels.pool.combiners import divided, sum_dtype, totals_of
 from jsparse.kernels.pool.kernel import Bags, can_pool, pool_rows
-from jsparse.ops.embedding.table import ArrayTable, Table
+from jsparse.ops.embedding.table import ArrayTable, EncodedTable, Table
 
 
 def pool_in_one_pass(table: Table, bags: Bags, shape: Shape, combiner: str) -> Array | None:
-    """Each row of a matrix of ids combined; or None, unless the table is a plain float array."""
+    """Each row of a matrix of ids combined; or None, unless a kernel can read the table itself."""
+    if isinstance(table, EncodedTable):
+        return table._pool(bags, shape, combiner)
     if type(table) is not ArrayTable or not can_pool(table.array, bags, shape):
         return None
     return pool_rows(table.array, bags, shape, combiner).astype(table.dtype)

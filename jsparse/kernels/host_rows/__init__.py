@@ -1,0 +1,1 @@
+"""Rows of an array that stays in a mapped file."""
