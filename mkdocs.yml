@@ -30,6 +30,7 @@ nav:
   - keys.md
   - sampling.md
   - sharding.md
+  - serving.md
   - input.md
   - graphs.md
   - linear-algebra.md

@@ -24,6 +24,7 @@ add_library(jsparse_cpu MODULE
   csrc/keys/find.cc
   csrc/keys/insert.cc
   csrc/keys/renew.cc
+  csrc/mark/mark.cc
   csrc/merge/merge.cc
   csrc/neighbors/draw.cc
   csrc/neighbors/number.cc

@@ -24,6 +24,7 @@ COLLECTION = tables.TableCollection(
         "user": tables.FeatureConfig(USERS),
     }
 )
+QUANTIZED = tables.QuantizedTable.from_packed(np.arange(108, dtype=np.uint8).reshape(9, 12) % 61)
 # `b` is the batch, `n` the capacity, `l` a bag's length and `h` the table's height.
 SHAPES = {
     "table": f"h, {WIDTH}",
@@ -55,6 +56,8 @@ def lookups(table, padded, indices, ids, weights, **_):
     return [
         jsparse.embedding_lookup(table, padded, max_norm=1.0),
         jsparse.embedding_lookup_sparse(table, padded),
+        jsparse.embedding_lookup_sparse(QUANTIZED, bags),
+        QUANTIZED[padded],
         jsparse.embedding_lookup_sparse(table, SparseTensor.from_padded(padded), max_norm=1.0),
         jsparse.embedding_lookup_sparse(table, bags, in_reverse, "sqrtn"),
         jsparse.safe_embedding_lookup_sparse(table, bags, weights, default_id=1),

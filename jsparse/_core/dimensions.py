@@ -4,18 +4,18 @@ Python's `len`, `min` and `<` raise for such a length. It is at least one, and e
 """
 
 import operator
-from typing import SupportsIndex, cast
+from typing import Any, SupportsIndex, cast
 
 from jax.export import is_symbolic_dim
 
 
-def is_symbolic(*lengths: object) -> bool:
+def is_symbolic(*lengths: Any) -> bool:
     return any(map(is_symbolic_dim, lengths))
 
 
 def as_length(length: SupportsIndex) -> int:
     """`operator.index`, which lets a symbolic length pass."""
-    return cast(int, length) if is_symbolic_dim(length) else operator.index(length)
+    return cast(int, length) if is_symbolic(length) else operator.index(length)
 
 
 def exceeds(length: int, limit: int) -> bool:

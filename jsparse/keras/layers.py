@@ -88,7 +88,7 @@ class EmbeddingBag(keras.layers.Layer):
         embeddings_initializer: As in `keras.layers.Embedding`.
         embeddings_regularizer: Likewise. It reads the whole table, which is then trained densely.
         embeddings_constraint: Likewise.
-        bits: 8 or 4 for a layer that `quantize` has made. Its weight is a `QuantizedTable`'s `data`.
+        bits: 8 or 4 for a layer that `quantize` has made. Its weight then holds bytes.
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Examples:

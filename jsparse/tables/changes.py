@@ -1,6 +1,7 @@
 """Notes which rows training changes, and writes just those."""
 
-import os
+import itertools
+import operator
 import secrets
 import zlib
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from jsparse._core.slices import is_slices
 from jsparse.io.files import FilePath
 from jsparse.io.mapped import Tensor, write_tensors
 from jsparse.kernels.keys.chains import LAST_SEEN
+from jsparse.kernels.mark.kernel import mark
 from jsparse.tables.files import DELTA, VERSION, Record, write_tables
 from jsparse.tables.key_shards import KeyState
 from jsparse.tables.members import (
@@ -215,7 +217,7 @@ def _marked(marks: Array, grad: PyTree) -> Array:
 
 
 def _set(marks: list[Array], _: list[Array], rows: Array) -> list[Array]:
-    return [marks[0].at[rows].set(True, mode="drop", wrap_negative_indices=False)]
+    return [mark(marks[0], rows)]
 
 
 def _like(model: Array, values: PyTree) -> Array:
@@ -242,10 +244,10 @@ def _seen_rows(index: Index, since: np.ndarray) -> np.ndarray:
 
 
 def _tables_of(index: Index, members: Mapping[str, Member]) -> list[str]:
-    """The tables that it may serve: of those with its height and its name, the nearest in `tree`."""
+    """Those that it may serve: of the tables with its height and name, the nearest in `tree`."""
     steps, own = index.name.split("."), index.entries
     nearness = {
-        name: len(os.path.commonprefix([steps, name.split(".")]))
+        name: sum(itertools.takewhile(bool, map(operator.eq, steps, name.split("."))))
         for name, x in members.items()
         if x.shape[:1] == own.shape[:1] and (not own.own_name or f".{own.own_name}." in f".{name}.")
     }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import ArrayLike
+from jsparse._core.aliases import AnyArray, ArrayLike
 from jsparse._core.checks import as_dense, require_choice
 from jsparse._core.failures import report_nans
 from jsparse._core.known_patterns import is_under_jit
@@ -75,7 +75,7 @@ def quantized(table: ArrayLike, bits: int, name: str, ids: _Ids | None = None) -
     if is_on_host and not is_under_jit():
         data = _encoded_from_host(np.asarray(array), bits, name, ids)
     else:
-        data = _checked(*_encoded(array, bits), name, ids)
+        data = _encoded_or_refused(array, bits, name, ids)
     return QuantizedTable(data, bits, jax.dtypes.canonicalize_dtype(array.dtype), array.shape[1:])
 
 
@@ -88,13 +88,14 @@ def _encoded(table: Array, bits: int) -> tuple[Array, Array]:
     return data, jnp.where(first < len(table), first, -1)
 
 
-def _checked(data: Array, bad_row: Array, name: str, ids: _Ids) -> Array:
+def _encoded_or_refused(table: AnyArray, bits: int, name: str, ids: _Ids) -> Array:
     def message(row: np.ndarray) -> str:
         return (
             f"{name} holds NaN, an infinity or a range beyond float32 in row {ids[int(row)]}, "
             "so it cannot be quantised. Repair the row, or go back to an earlier checkpoint."
         )
 
+    data, bad_row = _encoded(table, bits)
     return report_nans(data, bad_row >= 0, message, bad_row)
 
 
@@ -103,7 +104,7 @@ def _encoded_from_host(table: np.ndarray, bits: int, name: str, ids: _Ids) -> Ar
     data = jnp.zeros((len(table), Layout(bits, table.shape[1:]).row_bytes), np.uint8)
     for start in range(0, len(table), length):
         start = min(start, len(table) - length)  # Pieces of one length compile once.
-        piece = _checked(*_encoded(table[start : start + length], bits), name, ids[start:])
+        piece = _encoded_or_refused(table[start : start + length], bits, name, ids[start:])
         data = _with_piece(data, piece, start)
     return data
 

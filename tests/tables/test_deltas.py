@@ -51,7 +51,7 @@ def test_the_files_of_version_1_are_read():
 
 
 def moved(table, changes, row):
-    grads = jsparse.IndexedSlices(jnp.ones((3, 2)), [row, -1, row], table.shape)
+    grads = jsparse.IndexedSlices(jnp.ones((4, 2)), jnp.array([row, -1, row, 1000]), table.shape)
     return table + grads, changes.record(grads)
 
 
@@ -61,7 +61,9 @@ def start(tmp_path, rng):
     return table, Changes.init(table).save_base(tmp_path / "base", table)
 
 
-def test_a_delta_holds_just_the_changed_rows_and_is_applied_in_place(start, tmp_path):
+def test_a_delta_holds_just_the_changed_rows_and_is_applied_in_place(
+    start, implementation, tmp_path
+):
     table, changes = moved(*start, 7)
     table, changes = moved(table, changes.save_delta(tmp_path / "delta1", table), 3)
     changes.save_delta(tmp_path / "delta2", table)

@@ -53,7 +53,7 @@ def test_like_gives_the_containers(path):
     tree = collections.namedtuple("Model", ["users", "rest"])(jnp.ones(2), (None, jnp.zeros(3)))
     save(path, tree)
     assert_same_bits(load(path, like=tree), tree)
-    with pytest.raises(ValueError, match="only one of it and `like` has 'rest.1'"):
+    with pytest.raises(ValueError, match=r"only one of it and `like` has 'rest\.1'"):
         load(path, like={"users": 0})
 
 

@@ -43,8 +43,7 @@ def _result_type(ids: Shaped, *, source: HostRows) -> jax.ShapeDtypeStruct:
 def _on_host(platform: str, ids: Array, *, source: HostRows) -> Array:
     def read(ids: np.ndarray) -> np.ndarray:
         is_row = in_range(ids, source.shape[0])
-        rows = source.array[np.where(is_row, ids, 0)].astype(source.dtype, copy=False)
-        rows = np.require(rows, requirements="OW")
+        rows = np.array(source.array[np.where(is_row, ids, 0)], source.dtype)
         rows[~is_row] = 0
         return rows
 

@@ -5,7 +5,7 @@ derivatives.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -104,7 +104,7 @@ def _natively(platform: str, table: Array, bags: Bags, *, shape: Shape, combiner
 
 
 def pool_on_cpu(
-    types: PooledTypes, table: Array, bags: Bags, shape: Shape, combiner: str, **reading: object
+    types: PooledTypes, table: Array, bags: Bags, shape: Shape, combiner: str, **reading: Any
 ) -> Pooled:
     rows, totals = pool_natively(
         *types,

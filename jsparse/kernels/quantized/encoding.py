@@ -26,7 +26,7 @@ _LEAST_RANGE = 1e-30
 # has `_RANGE`, and moves the grid's ends inwards by sixteenths of a step. Each round tries all
 # pairs of its moves, from the best ends so far.
 _STEP, _RANGE = 240, 3600
-_ROUNDS = ((0,), (-2, 2, 6, 10, 14, 20), (-2, 0, 2), (-1, 0, 1))
+_ROUNDS = ((0, -2, 3, 6, 10, 14, 20), (0, -2, 2), (0, -1, 1))
 _FRACTION_BITS = 18
 
 
@@ -70,23 +70,20 @@ def _in_float16_if_within(x: Array, tolerance: Array) -> Array:
 def _best_ends(units: Array) -> Array:
     """`[2, rows]`: how far each end of the grid moves inwards, for the least squared error."""
 
-    def attempt(start: Array, best: tuple[Array, Array], move: Array) -> tuple[object, None]:
-        ends = start + move[:, None]
-        step, above_first = (_STEP - ends[0] - ends[1])[None], units - 15 * ends[:1]
-        quotients = (above_first + step // 2) * ((1 << _FRACTION_BITS) // step) >> _FRACTION_BITS
-        errors = jnp.square(above_first - jnp.clip(quotients, 0, 15) * step)
-        error = errors.sum(axis=0, dtype=np.int32)
-        return (
-            jnp.minimum(error, best[0]),
-            jnp.where(error[None] < best[0][None], ends, best[1]),
-        ), None
+    def error_of(grid: tuple[Array, ...]) -> Array:
+        first, step, inverse = (x[None] for x in grid)
+        codes = jnp.clip((units - first + (step >> 1)) * inverse >> _FRACTION_BITS, 0, 15)
+        return jnp.square(units - first - codes * step).sum(axis=0, dtype=np.int32)
 
-    count = units.shape[1]
-    best = jnp.full(count, np.iinfo(np.int32).max, np.int32), jnp.zeros((2, count), np.int32)
+    ends = jnp.zeros((2, units.shape[1]), np.int32)
     for moves in _ROUNDS:
-        pairs = np.array(list(itertools.product(moves, moves)), np.int32)
-        best = lax.scan(functools.partial(attempt, best[1]), best, pairs)[0]
-    return best[1]
+        pairs = jnp.array(list(itertools.product(moves, moves)), np.int32)
+        low, high = ends[:, None] + pairs.T[:, :, None]
+        # Divided out here, or XLA would divide anew for every number of the row.
+        steps = _STEP - low - high
+        errors = lax.map(error_of, (15 * low, steps, lax.div(np.int32(1 << _FRACTION_BITS), steps)))
+        ends += pairs[errors.argmin(axis=0)].T
+    return ends
 
 
 def _result_types(table: Shaped, *, bits: int) -> tuple[jax.ShapeDtypeStruct, ...]:

@@ -49,5 +49,12 @@ class Layout(NamedTuple):
         if self.bits == 4:
             halves = jnp.stack([codes & 15, codes >> 4], axis=-1)
             codes = halves.reshape(*batch, 2 * self.code_bytes)[..., : self.width]
-        scales, offsets = (lax.bitcast_convert_type(x, np.float32)[..., None] for x in grid)
+        scales, offsets = map(_as_float, grid)
         return (codes.astype(np.float32) * scales + offsets).reshape(*batch, *self.row_shape)
+
+
+def _as_float(four_bytes: Array) -> Array:
+    """`[..., 1]`. A bitcast that joins the bytes cannot be exported with a symbolic batch."""
+    parts = lax.split(four_bytes.astype(np.uint32), [1] * 4, axis=four_bytes.ndim - 1)
+    word = parts[0] | parts[1] << 8 | parts[2] << 16 | parts[3] << 24
+    return lax.bitcast_convert_type(word, np.float32)

@@ -26,7 +26,7 @@ HANDLERS = (
     *("axis_sums", "cholesky", "cholesky_derivative", "cholesky_solve", "gate", "merge", "pool"),
     *("run_sums", "skipping_matmul", "spgemm_entries", "spgemm_offsets", "spgemm_planned"),
     *("extremes", "scores", "sddmm_by_head", "softmax", "spmm_by_head", "ties"),
-    *("pool_quantized", "spmm_gradients", "spmm_narrow", "substitute"),
+    *("mark", "pool_quantized", "spmm_gradients", "spmm_narrow", "substitute"),
     *("admit_keys", "find_keys", "insert_keys", "renew_rows", "touch_keys"),
     *("draw_neighbors", "number_nodes"),
 )

@@ -1,0 +1,1 @@
+"""Notes which rows a step has touched."""
