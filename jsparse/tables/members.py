@@ -17,6 +17,7 @@ from jax import Array
 from jax.tree_util import KeyPath
 
 from jsparse._core.aliases import AnyArray, PyTree, Shape
+from jsparse._core.dependencies import is_widened_in_loops
 from jsparse._core.indexing import PADDING, is_concrete
 from jsparse._core.mesh import whole
 from jsparse.kernels.products.kernel import gather_rows
@@ -205,12 +206,26 @@ def written(array: AnyArray, rows: np.ndarray, values: np.ndarray) -> AnyArray:
     if isinstance(array, np.ndarray):
         array[rows] = values
         return array
+    is_plain = [x.platform for x in array.devices()] == ["cpu"]
     for slots, count in _padded_pieces(range(len(rows)), math.prod(array.shape[1:])):
-        own = np.where(np.arange(len(slots)) < count, rows[slots], PADDING)
-        array = _write_on_device(array, own, values[slots])
+        if is_plain and is_widened_in_loops(array.dtype):
+            array = _write_one_by_one(array, rows[slots], values[slots])
+        else:
+            own = np.where(np.arange(len(slots)) < count, rows[slots], PADDING)
+            array = _write_on_device(array, own, values[slots])
     return array
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _write_on_device(array: Array, rows: Array, values: Array) -> Array:
     return on_own_rows(overwritten, [array], [values], rows)[0]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write_one_by_one(array: Array, rows: Array, values: Array) -> Array:
+    """For a dtype whose whole array XLA's scatter would widen."""
+
+    def write(k: Array, array: Array) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(array, values[k], rows[k], 0)
+
+    return jax.lax.fori_loop(0, len(rows), write, array)

@@ -141,7 +141,8 @@ def test_updates_record_what_accumulation_moves_later(tmp_path):
         assert not changes.marks["frozen"].any()
         changes = changes.save_delta(tmp_path / f"delta{number}", tree)
     assert tree["table"][2, 0] != 0
-    assert_same_bits(updated(tmp_path).tables, tree | {"table": tree["table"].astype(jnp.bfloat16)})
+    on_device = updated(tmp_path, functools.partial(jax.tree.map, jnp.array))
+    assert_same_bits(on_device.tables, tree | {"table": tree["table"].astype(jnp.bfloat16)})
 
 
 def test_keys_that_are_written_outside_a_step_are_published(tmp_path):
