@@ -1,5 +1,9 @@
 """One exported model serves batches of any size, with or without jsparse."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
