@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 _MOST_FETCHED = 2**20
 # XLA reads an array in place if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
+_NUMPY_TYPES = (np.ndarray, np.generic)
 
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
@@ -108,11 +109,9 @@ def _call_with_numpy(function: Callable[..., Result], tree: Any, leaves: list[An
     finally:
         _originals.reset(token)
     results, tree = jax.tree.flatten(result)
-    new = {id(x): x for x in results if isinstance(x, np.ndarray | np.generic)}
-    new = {key: x for key, x in new.items() if key not in originals}
-    originals.update(
-        zip(new, jax.device_put([*new.values()], committed_device(leaves)), strict=True)
-    )
+    new = {id(x): x for x in results if isinstance(x, _NUMPY_TYPES) and id(x) not in originals}
+    placed = jax.device_put(list(new.values()), committed_device(leaves))
+    originals.update(zip(new, placed, strict=True))
     return tree.unflatten([originals.get(id(x), x) for x in results])
 
 

@@ -143,10 +143,18 @@ def all_in_range(indices: SameArray, shape: Shape) -> SameArray:
     if not shape:
         numpy = jnp if is_symbolic(*indices.shape) else np
         return cast(SameArray, numpy.ones(indices.shape[:-1], bool))
+    if isinstance(indices, np.ndarray) and _has_no_padding(indices, shape):
+        return np.ones(indices.shape[:-1], bool)
     inside = in_range(indices[..., 0], shape[0])
     for axis in range(1, len(shape)):
         inside = inside & in_range(indices[..., axis], shape[axis])
     return inside
+
+
+def _has_no_padding(indices: np.ndarray, shape: Shape) -> bool:
+    """NumPy finds a maximum sooner than it compares a column."""
+    largest = (int(indices[..., axis].max(initial=0)) for axis in range(len(shape)))
+    return bool(indices.min(initial=0) >= 0) and all(map(exceeds, shape, largest))
 
 
 def along_rows(vector: Array, like: Array) -> Array:
@@ -173,6 +181,15 @@ def take_rows(x: Array, ids: Array, fill: Scalar = 0) -> Array:
         return rows
     rows = read_rows(x, ids)
     return jnp.where(along_rows(in_range(ids, x.shape[0]), rows), rows, jnp.asarray(fill, x.dtype))
+
+
+def padding_unless(keep: Array, indices: Array) -> Array:
+    """`[slots, rank]` coordinates, with -1 in the slots that `keep` does not mark."""
+    if not is_on_host():
+        return jnp.where(keep[:, None], indices, PADDING)
+    indices = indices.copy()  # NumPy is slow to broadcast along so short an axis.
+    indices[~keep] = PADDING
+    return indices
 
 
 def with_distinct_padding(ids: Array) -> Array:

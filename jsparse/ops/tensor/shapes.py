@@ -13,7 +13,7 @@ from jax import Array
 
 from jsparse._core.aliases import AxisOrAxes, Shape
 from jsparse._core.checks import as_axes, as_axis, as_sparse, require_same_shape, require_sparse
-from jsparse._core.host import on_host, xp
+from jsparse._core.host import converted, on_host, xp
 from jsparse._core.indexing import all_in_range, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.round_sizes import at_round_sizes
@@ -72,8 +72,12 @@ def placed(tensors: list[SparseTensor], corners: tuple[Shape, ...], shape: Shape
     """One tensor of this shape, in which each of these starts at its corner."""
     is_moved = map(any, zip(*corners, strict=True))
     dtype = index_dtype([*itertools.compress(shape, is_moved)], *(x.indices for x in tensors))
-    moved = zip(tensors, np.array(corners, dtype)[:, None], strict=True)
-    return join_slots([relocate(x, x.indices.astype(dtype) + step, shape) for x, step in moved])
+
+    def moved(x: SparseTensor, corner: Shape) -> SparseTensor:
+        columns = [converted(x.indices[:, axis], dtype) + at for axis, at in enumerate(corner)]
+        return relocate(x, xp.stack(columns, axis=1), shape)
+
+    return join_slots(list(map(moved, tensors, corners)))
 
 
 def stack(

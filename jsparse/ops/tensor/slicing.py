@@ -22,7 +22,7 @@ from jsparse._core.capacity import (
 )
 from jsparse._core.checks import as_axis, as_ids, as_size, as_sparse, require_sparse
 from jsparse._core.failures import OnError
-from jsparse._core.host import is_on_host, on_host, xp
+from jsparse._core.host import converted, is_on_host, on_host, xp
 from jsparse._core.indexing import (
     PADDING,
     computed_at_once,
@@ -137,7 +137,7 @@ def _shifted(
     def moved(indices: Array) -> tuple[list[Array], Array]:
         columns, is_inside = [], xp.ones(indices.shape[0], bool)
         for axis, step in enumerate(steps):
-            column = indices[:, axis].astype(starts.dtype) - starts[axis]
+            column = converted(indices[:, axis], starts.dtype) - starts[axis]
             if step != 1:
                 column, remainders = xp.divmod(column, step)
                 is_inside &= remainders == 0
@@ -266,8 +266,16 @@ def get_item(tensor: SparseTensor, key: object) -> SparseTensor | Array:
     The result is a `SparseTensor`, or a dense scalar if no axis is left.
     """
     require_sparse(tensor, "the indexed tensor")
-    result = _subscript(tensor, key if isinstance(key, tuple) else (key,))
+    items = key if isinstance(key, tuple) else (key,)
+    result = _subscript(tensor, tuple(map(_list_as_array, items)))
     return result if result.ndim else to_dense(result)[()]
+
+
+def _list_as_array(item: object) -> object:
+    if not (isinstance(item, list) and item):
+        return item
+    # Python's integers are the usual case, and the quick one to tell.
+    return np.array(item) if set(map(type, item)) == {int} or is_concrete(item) else item
 
 
 @moves_strings
@@ -288,7 +296,6 @@ def _subscript(tensor: SparseTensor, key: tuple[Any, ...]) -> SparseTensor:
 
 def _one_item_an_axis(key: tuple[Any, ...], shape: Shape) -> list[Any]:
     """Spells out `...` and masks, and wraps Python's negative integers."""
-    key = tuple(np.array(x) if isinstance(x, list) and x and is_concrete(x) else x for x in key)
     used = sum(x.ndim if _is_mask(x) else x is not None and x is not ... for x in key)
     if used > len(shape) or sum(x is ... for x in key) > 1:
         raise IndexError(

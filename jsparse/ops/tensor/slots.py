@@ -10,8 +10,8 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.checks import as_dense, as_sparse, is_any_sparse
-from jsparse._core.host import is_on_host, on_host, resized_rows, xp
-from jsparse._core.indexing import PADDING, take_rows
+from jsparse._core.host import converted, is_on_host, on_host, resized_rows, xp
+from jsparse._core.indexing import PADDING, padding_unless, take_rows
 from jsparse._core.strings import as_strings
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import Groups, group
@@ -50,7 +50,7 @@ def relocate(
     """The entries that `keep` allows, at new coordinates. All other slots become padding."""
     keep = tensor.entry_mask() & keep
     values = xp.where(keep, tensor.values, xp.zeros_like(tensor.values))
-    return SparseTensor._unchecked(xp.where(keep[:, None], indices, PADDING), values, shape)
+    return SparseTensor._unchecked(padding_unless(keep, indices), values, shape)
 
 
 def project(tensor: SparseTensor, axes: Sequence[int], keep: Array | bool = True) -> SparseTensor:
@@ -63,12 +63,13 @@ def join_slots(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """The slots of tensors of one shape, end to end."""
     indices = join_indices([tensor.indices for tensor in tensors])
     dtype = jnp.result_type(*(tensor.values for tensor in tensors))
-    values = xp.concatenate([tensor.values.astype(dtype) for tensor in tensors])
+    values = xp.concatenate([converted(tensor.values, dtype) for tensor in tensors])
     return SparseTensor._unchecked(indices, values, tensors[0].shape)
 
 
 def join_indices(parts: Sequence[Array]) -> Array:
-    return xp.concatenate([part.astype(index_dtype((), *parts)) for part in parts])
+    dtype = index_dtype((), *parts)
+    return xp.concatenate([converted(part, dtype) for part in parts])
 
 
 def sides_of(groups: Groups, split: int) -> tuple[Array, Array]:
