@@ -3,6 +3,7 @@
 import functools
 import itertools
 import multiprocessing
+import os
 import re
 import tempfile
 import time
@@ -21,7 +22,7 @@ from benchmarks.arguments import parse_arguments
 from benchmarks.inputs import BAG_LENGTH, BAGS, HEIGHT, make_problem, zipf_ids
 from benchmarks.results import Row, print_table
 from benchmarks.timing import race, require_equal
-from benchmarks.training import ADAGRAD, race_steps
+from benchmarks.training import ADAGRAD
 from jsparse.tables import Changes, QuantizedTable, load, quantize, save
 
 WIDTH, LARGE_HEIGHT = 64, 2**25
@@ -105,14 +106,19 @@ def mapped_rows(folder: Path) -> Iterator[Row]:
     rng, path = np.random.default_rng(0), folder / "large.safetensors"
     save(path, np.broadcast_to(rng.random(WIDTH, np.float32), (LARGE_HEIGHT, WIDTH)))
     ids = zipf_ids(rng, LARGE_HEIGHT, (BAGS, BAG_LENGTH))
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        seconds, megabytes = pool.apply(first_batch, (path, ids))
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        (cold, megabytes), (warm, _) = (pool.apply(first_batch, (path, ids)) for _ in range(2))
     table = load(path)
     contenders = {
         "jsparse": lambda: jsparse.embedding_lookup_sparse(table, ids, combiner="sum"),
         "NumPy": lambda: table[ids].sum(axis=1),
     }
-    note = f"opening it and the first batch: {seconds:.2f} s, {megabytes:.0f} MB of private memory"
+    note = (
+        f"opening it and the first batch: {cold:.2f} s from the disk, {warm:.2f} s from the "
+        f"system's cache, {megabytes:.0f} MB of private memory"
+    )
     yield Row(
         "pooled lookup in a mapped table of 8.6 GB, outside `jit`", race(contenders), note=note
     )
@@ -137,17 +143,28 @@ def delta_rows(folder: Path, bits: int | None) -> Iterator[Row]:
 
 
 def recording_rows() -> Iterator[Row]:
-    def step(table: Any, states: Any, bags: Any, targets: Any) -> Any:
+    """Both steps train one table, since where a table lies in memory moves its time by a tenth."""
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
+    def step(table: Any, state: Any, changes: Changes | None, bags: Any, targets: Any) -> Any:
         loss, grads = jsparse.value_and_grad(steps.jsparse_loss)(table, bags, targets)
-        table, state = ADAGRAD.apply(grads, states[0], table)
-        return table, (state, states[1].record(grads)), loss
+        return *ADAGRAD.apply(grads, state, table), changes and changes.record(grads), loss
 
     problem = make_problem(WIDTH)
-    trainers = {
-        "jsparse": steps.in_jax(problem, step, lambda x: (ADAGRAD.init(x), Changes.init(x))),
-        "without it": steps.with_jsparse(problem, ADAGRAD, convert=jnp.asarray),
-    }
-    yield Row("Adagrad step with `record`", race_steps(problem, trainers), is_cost=True)
+    table, targets = jnp.array(problem.table), jnp.asarray(problem.targets)
+    state, changes = ADAGRAD.init(table), Changes.init(table)
+    batches = itertools.cycle(list(map(jnp.asarray, problem.batches)))
+
+    def run(records: bool) -> Any:
+        nonlocal table, state, changes
+        table, state, new, loss = step(
+            table, state, changes if records else None, next(batches), targets
+        )
+        changes = new or changes
+        return table, changes, loss
+
+    contenders = {"jsparse": lambda: run(True), "without it": lambda: run(False)}
+    yield Row("Adagrad step with `record`", race(contenders, 21), is_cost=True)
 
 
 def all_rows(only: str, folder: Path) -> Iterator[Row]:

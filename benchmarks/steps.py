@@ -33,7 +33,7 @@ def half_squared_error(pooled: Any, targets: Any) -> Any:
     return 0.5 * ((pooled - targets) ** 2).sum()
 
 
-def in_jax(problem: Problem, step: Any, init: Any, convert: Any = jnp.asarray) -> Trainer:
+def _in_jax(problem: Problem, step: Any, init: Any, convert: Any = jnp.asarray) -> Trainer:
     compiled = jax.jit(step, donate_argnums=(0, 1))
     batches = itertools.cycle([convert(ids) for ids in problem.batches])
     table, targets = jnp.array(problem.table), jnp.asarray(problem.targets)
@@ -69,7 +69,7 @@ def with_jsparse(
         with jsparse.use_implementation(implementation):
             return jsparse_step(optimizer)(*arguments)
 
-    return in_jax(problem, step, optimizer.init, convert)
+    return _in_jax(problem, step, optimizer.init, convert)
 
 
 def _wide(array: Any) -> Any:
@@ -111,8 +111,8 @@ def _plain_adam_step(table: Any, state: Any, ids: Any, targets: Any) -> Any:
 
 def with_plain_xla(problem: Problem, rule: str = "adagrad") -> Trainer:
     if rule == "adam":
-        return in_jax(problem, _plain_adam_step, lambda t: optax.scale_by_adam().init(_wide(t)))
-    return in_jax(problem, plain_adagrad_step, lambda t: jnp.zeros(t.shape, np.float32))
+        return _in_jax(problem, _plain_adam_step, lambda t: optax.scale_by_adam().init(_wide(t)))
+    return _in_jax(problem, plain_adagrad_step, lambda t: jnp.zeros(t.shape, np.float32))
 
 
 def with_dense_gradient(problem: Problem, optimizer: optax.GradientTransformation) -> Trainer:
@@ -124,7 +124,7 @@ def with_dense_gradient(problem: Problem, optimizer: optax.GradientTransformatio
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(table, updates), state, loss
 
-    return in_jax(problem, step, lambda t: optimizer.init(_wide(t)))
+    return _in_jax(problem, step, lambda t: optimizer.init(_wide(t)))
 
 
 def to_torch(array: np.ndarray | jax.Array, device: str = "cpu") -> torch.Tensor:

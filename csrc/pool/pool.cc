@@ -3,6 +3,7 @@
 #include "compress/sort_rows.h"
 #include "pool/bags.h"
 #include "products/panels.h"
+#include "shared/disk.h"
 #include "shared/pages.h"
 
 namespace jsparse {
@@ -156,6 +157,7 @@ ffi::Error PoolRows(ffi::ThreadPool& pool, Buffer coordinates, Buffer ids, Buffe
                            nullptr};
     sums.is_rounded = is_rounded;
     return WithScratch([&](Scratch& scratch) {
+      ReadAheadFromDisk(pool, x, sums.sources, slots);
       Pooling<T, Index> pooling(pool, scratch, sums, static_cast<Combiner>(combiner),
                                 DestinationIn(*out), Data<Real>(*totals));
       const auto from_coordinates = [&](auto known) {

@@ -1,6 +1,7 @@
 // out[row[k]] += w[k] * x[col[k]] on compressed rows. `kernels/products/spmm.py` defines the
 // result.
 #include "products/panels.h"
+#include "shared/disk.h"
 #include "shared/pages.h"
 
 namespace jsparse {
@@ -13,6 +14,7 @@ ffi::Error Spmm(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buffer slo
   return operands.Dispatch([&](auto sums) {
     sums.is_rounded = is_rounded;
     return WithScratch([&](Scratch& scratch) {
+      ReadAheadFromDisk(pool, x, sums.sources, Rows(sources));
       SumAllRows(pool, scratch, sums, DestinationIn(*out), [](Range) {});
       return ffi::Error::Success();
     });

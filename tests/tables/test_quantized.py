@@ -12,30 +12,14 @@ import pytest
 import jsparse
 from jsparse.tables import QuantizedTable, quantization, quantize, unstack_tables
 
-from helpers import assert_close, messy_tensor, random_values
+from helpers import assert_close, random_values
 from lowering import lowered_for_tpu
 from tables import cases
+from tables.quantized_cases import decoded, random_table
 
 # 24 normal rows of width 32, with what PyTorch 2.13's `embedding_bag_byte_prepack` and
 # `embedding_bag_4bit_prepack` made of them, and its `unpack` of that.
 BY_PYTORCH = np.load(Path(__file__).parent / "fixtures" / "by_pytorch.npz")
-
-
-def decoded(table):
-    """The documented layout, in float64."""
-    data, width = np.asarray(table.data), int(np.prod(table.shape[1:]))
-    codes, (scales, offsets) = data[:, :-8], data[:, -8:].copy().view("<f4").astype(float).T
-    if table.bits == 4:
-        codes = np.stack([codes % 16, codes // 16], axis=-1).reshape(len(data), -1)
-    return (codes[:, :width] * scales[:, None] + offsets[:, None]).reshape(table.shape)
-
-
-def random_table(rng, height, width, bits):
-    """Any bytes, without the cost of compiling `quantize`."""
-    grid = np.dtype("<f4" if bits == 8 else "<f2")
-    grids = (rng.standard_normal((height, 2)) / [2**bits, 1]).astype(grid).view(np.uint8)
-    codes = rng.integers(0, 256, (height, -(-width * bits // 8)), np.uint8)
-    return QuantizedTable.from_packed(np.hstack([codes, grids]), bits, width=width)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -116,30 +100,6 @@ def test_bad_packed_rows():
         QuantizedTable.from_packed(BY_PYTORCH["packed8"], width=30)
     with pytest.raises(ValueError, match="must be finite"):
         QuantizedTable.from_packed(np.full((1, 12), 255, np.uint8))
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_pooling_at_every_kind_of_width(bits, implementation, rng):
-    widths = [1, 2, 5, 16, 47, 64, 531] if implementation == "native" else [5]
-    tables = [random_table(rng, 9, width, bits) for width in widths]
-    ids = rng.integers(-1, 10, (3, 1100), np.int32)  # Long enough to be summed in pieces.
-    tensor = messy_tensor(rng, (5, 4), 30)
-    bags = tensor.with_values(rng.integers(-1, 10, tensor.capacity, np.int32))
-
-    @jax.jit
-    def pooled(table, ids, bags, weights):
-        return (
-            jsparse.embedding_lookup_sparse(table, ids),
-            jsparse.embedding_lookup_sparse(table, bags, weights, "sum"),
-        )
-
-    for table in tables:
-        rows = np.vstack([decoded(table), np.zeros(table.shape[1])])
-        means = rows[ids].sum(axis=1) / (ids >= 0).sum(axis=1, keepdims=True)
-        sums, slots = np.zeros((5, table.shape[1])), np.flatnonzero(tensor.entry_mask())
-        terms = rows[np.asarray(bags.values)] * np.asarray(tensor.values)[:, None]
-        np.add.at(sums, np.asarray(tensor.indices)[slots, 0], terms[slots])
-        assert_close(pooled(table, ids, bags, tensor.values), (means, sums))
 
 
 def test_every_lookup_and_transform_takes_it(rng):
