@@ -46,8 +46,9 @@ struct Uniformly {
     for (int64_t i = 0; i < most; ++i) {
       const uint32_t last = row.size() - most + i, drawn = stream.Bits(i) % (last + 1);
       bool is_repeat = marks[drawn & mask];
-      if (last > mask && is_repeat)
+      if (last > mask && is_repeat) {
         is_repeat = std::count(positions, positions + i, row.begin + drawn);
+      }
       const uint32_t rank = drawn + is_repeat * (last - drawn);
       marks[rank & mask] = true;
       positions[i] = row.begin + rank;
@@ -138,10 +139,10 @@ struct Draws {
 
   template <typename Way>
   void DrawRows(const Way& draw, Range range) const {
-    std::fill(neighbors + range.begin * fanout, neighbors + range.end * fanout, -1);
-    std::fill(drawn_slots + range.begin * fanout, drawn_slots + range.end * fanout, -1);
-    if (values)
-      std::fill(drawn_values + range.begin * fanout, drawn_values + range.end * fanout, 0);
+    const int64_t first = range.begin * fanout, size = range.size() * fanout;
+    std::fill_n(neighbors + first, size, -1);
+    std::fill_n(drawn_slots + first, size, -1);
+    if (values) std::fill_n(drawn_values + first, size, 0);
     for (int64_t i = range.begin; i < range.end; ++i) {
       PrefetchRow(offsets.offsets, rows[i], sizeof(int32_t));
     }

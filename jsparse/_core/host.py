@@ -78,10 +78,13 @@ def committed_device(leaves: Iterable[object]) -> jax.sharding.Sharding | None:
     return next((x.sharding for x in leaves if isinstance(x, Array) and x.committed), None)
 
 
-def on_host(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def on_host(
+    function: Callable[Arguments, Result], *, may_stay: bool = False
+) -> Callable[Arguments, Result]:
     """Runs the function's own code, without the `jit` around it, on NumPy arrays where it can.
 
-    The results go where `jit` would have put them. One call inside another copies nothing.
+    The results go where `jit` would have put them, unless they `may_stay` on the host and no
+    argument is on a device. One call inside another copies nothing.
     """
     plain = inspect.unwrap(function)
 
@@ -92,13 +95,15 @@ def on_host(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
         if is_eager():
             leaves, tree = jax.tree.flatten((args, kwargs))
             if suits_host(leaves):
-                return _call_with_numpy(plain, tree, leaves)
+                return _call_with_numpy(plain, tree, leaves, may_stay)
         return function(*args, **kwargs)
 
     return run
 
 
-def _call_with_numpy(function: Callable[..., Result], tree: Any, leaves: list[Any]) -> Result:
+def _call_with_numpy(
+    function: Callable[..., Result], tree: Any, leaves: list[Any], may_stay: bool
+) -> Result:
     stand_ins = [np.asarray(x) if isinstance(x, Array) else x for x in leaves]
     originals = dict(zip(map(id, stand_ins), leaves, strict=True))
     args, kwargs = tree.unflatten(stand_ins)
@@ -108,6 +113,8 @@ def _call_with_numpy(function: Callable[..., Result], tree: Any, leaves: list[An
             result = function(*args, **kwargs)
     finally:
         _originals.reset(token)
+    if may_stay and not any(isinstance(x, Array) for x in leaves):
+        return result
     results, tree = jax.tree.flatten(result)
     new = {id(x): x for x in results if isinstance(x, _NUMPY_TYPES) and id(x) not in originals}
     placed = jax.device_put(list(new.values()), committed_device(leaves))

@@ -1,6 +1,6 @@
 """Getting a graph in as a matrix, in which `a[target, source]` is the weight of an edge.
 
-A tensor of NumPy arrays stays on the host, so thousands of small graphs cost no compilation.
+A tensor of NumPy arrays stays one, so thousands of small graphs never touch a device.
 """
 
 import functools
@@ -15,7 +15,6 @@ from jax import Array
 from jsparse._core.aliases import AnyArray, ArrayLike, Scalar
 from jsparse._core.capacity import fit
 from jsparse._core.checks import (
-    as_fill,
     as_size,
     as_sparse,
     require_choice,
@@ -23,6 +22,7 @@ from jsparse._core.checks import (
     require_real,
 )
 from jsparse._core.failures import OnError
+from jsparse._core.host import on_host, resized_rows, xp
 from jsparse._core.indexing import (
     PADDING,
     accumulator_dtype,
@@ -30,10 +30,10 @@ from jsparse._core.indexing import (
     as_indices,
     float_dtype,
     is_concrete,
-    take_rows,
     widened_dtype,
 )
 from jsparse._core.known_patterns import keeps_patterns
+from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.ops.embedding.segments import segment_max, segment_mean, segment_min, segment_sum
@@ -133,10 +133,6 @@ def _sides(num_nodes: int | Sequence[int] | None, edges: AnyArray | None) -> tup
     return sizes
 
 
-def _is_on_host(a: SparseTensor) -> bool:
-    return isinstance(a.indices, np.ndarray) and isinstance(a.values, np.ndarray)
-
-
 def add_self_loops(a: SparseTensor, fill_value: Scalar = 1) -> SparseTensor:
     """Appends a slot for each node, with an edge of weight `fill_value` from it to itself.
 
@@ -148,14 +144,17 @@ def add_self_loops(a: SparseTensor, fill_value: Scalar = 1) -> SparseTensor:
         SparseTensor(float32[2, 2], capacity=3, {(1, 0): 1.0, (0, 0): 2.0, (1, 1): 2.0})
     """
     a = as_square_adjacency(a)
-    if not (_is_on_host(a) and isinstance(fill_value, int | float | np.number)):
-        fill = as_fill(fill_value, a.dtype, "fill_value")
-        looped = with_self_loops(a)
-        return looped.with_values(looped.values.at[a.capacity :].set(fill))
-    require_held(fill_value, a.dtype, "fill_value")
-    loops = np.arange(a.shape[0], dtype=a.indices.dtype).repeat(2).reshape(-1, 2)
-    values = np.concatenate([a.values, np.full(len(loops), fill_value, a.dtype)])
-    return SparseTensor._unchecked(np.concatenate([a.indices, loops]), values, a.shape)
+    fill = as_array(fill_value, "fill_value", on_host=is_concrete(fill_value))
+    if fill.ndim:
+        raise ValueError(f"`fill_value` has shape {fill.shape}, but must be a scalar.")
+    require_held(fill, a.dtype, "fill_value")
+    return _with_loops(a, fill)
+
+
+@functools.partial(on_host, may_stay=True)
+def _with_loops(a: SparseTensor, fill: Array) -> SparseTensor:
+    values = xp.concatenate([a.values, xp.full(a.shape[0], fill.astype(a.dtype))])
+    return SparseTensor._unchecked(with_self_loops(a).indices, values, a.shape)
 
 
 def remove_self_loops(a: SparseTensor) -> SparseTensor:
@@ -167,14 +166,10 @@ def remove_self_loops(a: SparseTensor) -> SparseTensor:
         >>> jsparse.graph.remove_self_loops(jsparse.graph.from_edge_index([[0, 0], [0, 1]]))
         SparseTensor(float32[2, 2], capacity=2, {(1, 0): 1.0})
     """
-    if not _is_on_host(a := as_square_adjacency(a)):
-        return _without_loops(a)
-    indices, values = np.array(a.indices), np.array(a.values)
-    is_loop = indices[:, 0] == indices[:, 1]
-    indices[is_loop], values[is_loop] = PADDING, 0
-    return SparseTensor._unchecked(indices, values, a.shape)
+    return _without_loops(as_square_adjacency(a))
 
 
+@functools.partial(on_host, may_stay=True)
 @keeps_patterns
 @jax.jit
 def _without_loops(a: SparseTensor) -> SparseTensor:
@@ -230,16 +225,22 @@ def to_undirected(
     a = as_square_adjacency(a)
     if reduce in ("max", "min"):
         require_real(a, "a")
-    if _is_on_host(a) and capacity is None:
+    if capacity is None and all(isinstance(x, np.ndarray) for x in (a.indices, a.values)):
         result, order = _undirected_on_host(a, reduce)
     else:
         result, order, count = _undirected(a, reduce)
         result = fit(result, count, capacity, on_error)
         if return_order:
-            order = take_rows(order, jnp.arange(result.capacity), PADDING)
+            order = _resized_order(order, result.capacity)
     return (result, order) if return_order else result
 
 
+@on_host
+def _resized_order(order: Array, capacity: int) -> Array:
+    return resized_rows(order, capacity, PADDING)
+
+
+@at_round_sizes("entries", any_shape=True)
 @keeps_patterns
 @functools.partial(jax.jit, static_argnames="reduce")
 def _undirected(a: SparseTensor, reduce: Reduce) -> tuple[SparseTensor, Array, Array]:

@@ -14,6 +14,7 @@ from jsparse._core.checks import as_ids, as_size, require_choice
 from jsparse._core.failures import OnError, guard
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import PADDING, in_range
+from jsparse._core.mesh import whole
 from jsparse._core.tensor import SparseTensor, as_lengths, as_shape
 from jsparse.graph.edges import as_adjacency, as_square_adjacency
 from jsparse.graph.weights import PreparedWeights, rows_to_sample
@@ -187,6 +188,7 @@ def _hops(
     nodes = jnp.where(in_range(nodes, num_nodes), nodes, PADDING).astype(
         graph.compressed.sources.dtype
     )
+    nodes = whole(nodes)
     seeds = jax.random.bits(key, (len(fanouts), 2), np.uint32)
     adjacencies, all_slots, counts = [], [], []
     for seed, fanout, room, bound in zip(seeds, fanouts, rooms, bounds, strict=True):

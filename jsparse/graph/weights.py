@@ -20,6 +20,7 @@ from jsparse.kernels.neighbors.draw import Rows
 from jsparse.kernels.neighbors.trees import sum_trees
 from jsparse.kernels.products.compressed import compressed_rows, values_of
 from jsparse.ops.linalg.matrices import working_dtype
+from jsparse.ops.linalg.products import pattern_alone
 from jsparse.ops.tensor.ordering import is_known_sorted, pattern_of
 
 OnBadWeight = Literal["raise", "drop"]
@@ -57,15 +58,16 @@ def prepare_weights(
     """
     require_choice(on_error, get_args(OnBadWeight), "on_error")
     a = as_adjacency(a)
-    with computed_at_once(a, weights):
-        weights = a.values if weights is None else as_dense(weights, "weights")
+    pattern, weights = pattern_alone(a), a.values if weights is None else weights
+    with computed_at_once(pattern, weights):
+        weights = as_dense(weights, "weights")
         require_real(weights, "weights")
         if weights.shape != (a.capacity,):
             raise ValueError(
                 f"`weights` has shape {weights.shape}, but must be [{a.capacity}], with one weight "
                 "for each slot of `a`. For a tensor's values, pass `.values`."
             )
-        trees, bad_weight = _trees(a, lax.stop_gradient(weights))
+        trees, bad_weight = _trees(pattern, lax.stop_gradient(weights))
         trees = guard(trees, bad_weight != 0, on_error, _describe_weight, bad_weight)
     return PreparedWeights(trees, _describe_graph(a))
 
@@ -101,7 +103,9 @@ def _checked_trees(a: SparseTensor, weights: PreparedWeights | ArrayLike | None)
     if weights is None:
         return None
     if not isinstance(weights, PreparedWeights):
-        _warn_if_traced((a, weights), "`weights` is an array", "jsparse.graph.prepare_weights")
+        _warn_if_traced(
+            (a.indices, weights), "`weights` is an array", "jsparse.graph.prepare_weights"
+        )
         return prepare_weights(a, weights).trees
     if weights.graph != _describe_graph(a):
         raise ValueError(
@@ -116,7 +120,7 @@ def _compressed(a: SparseTensor) -> CompressedRows:
         return a._compressed[0]
     _warn_if_traced(a.indices, "`a` is not prepared", "jsparse.prepare")
     with computed_at_once(a.indices):
-        return _compress(SparseTensor._unchecked(a.indices, None, a.shape))
+        return _compress(pattern_alone(a))
 
 
 @jax.jit

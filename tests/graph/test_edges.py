@@ -112,10 +112,15 @@ def test_narrow_weights(dtype, reduce, expected, on_host):
     assert result.dtype == expected.dtype and result.values.tolist() == [expected] * 2
 
 
-def test_graphs_on_the_host_compile_nothing(rng):
+@pytest.mark.parametrize("on_host", [False, True])
+def test_graphs_of_new_sizes_compile_nothing(rng, on_host):
+    def make(size):
+        a = graph.from_edge_index(rng.integers(0, 9, (2, size)), None, 9 + size, on_host=on_host)
+        a, order = graph.to_undirected(a, return_order=True)
+        return graph.add_self_loops(graph.remove_self_loops(a)), order
+
+    make(5)
     with count_compilations() as compilations:
-        for size in (0, 7, 13):
-            a = graph.from_edge_index(rng.integers(0, 9, (2, size)), None, 9, on_host=True)
-            a = graph.add_self_loops(graph.remove_self_loops(graph.to_undirected(a)))
-            assert all(type(x) is np.ndarray for x in jax.tree.leaves(a))
+        made = [make(size) for size in (0, 7, 13)]
     assert not compilations
+    assert all(isinstance(x, np.ndarray) == on_host for x in jax.tree.leaves(made))

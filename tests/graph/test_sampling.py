@@ -197,6 +197,14 @@ def test_vmap_gives_what_a_loop_does(a):
     jax.tree.map(lambda x, y: np.testing.assert_array_equal(x[1], y), mapped, last)
 
 
+def test_seeds_that_are_split_over_devices(a):
+    a, seeds = jsparse.prepare(a), np.array(SEEDS[1:])
+    expected = graph.sample_layers(KEY, a, seeds, [2]).nodes
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        a, seeds = jax.device_put((a, seeds), (jax.P(), jax.P("data")))
+        assert graph.sample_layers(KEY, a, seeds, [2]).nodes.tolist() == expected.tolist()
+
+
 def test_64_bit_ids_and_values(x64, implementation):
     a = jsparse.prepare(graph.from_edge_index(np.array([[1, 2], [0, 0]]), [1e-200, 1e-190]))
     weights = graph.prepare_weights(a)

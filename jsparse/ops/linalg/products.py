@@ -104,7 +104,7 @@ def sparse_sparse_matmul(
 
 def _measure(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Array, Array | int, int]:
     """The product's row offsets, its number of entries, and a bound on that."""
-    offsets, bound = _count(_pattern_alone(a), _pattern_alone(b), flags)
+    offsets, bound = _count(pattern_alone(a), pattern_alone(b), flags)
     # Patterns that a jitted function closes over are as good as any outside it.
     if not is_concrete(offsets):
         return offsets, offsets[-1], bound.entries
@@ -112,7 +112,7 @@ def _measure(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Array, Ar
     return offsets, count, count
 
 
-def _pattern_alone(x: SparseTensor) -> SparseTensor:
+def pattern_alone(x: SparseTensor) -> SparseTensor:
     return SparseTensor._unchecked(x.indices, None, x.shape, x._compressed)
 
 
@@ -265,7 +265,7 @@ def plan_matmul(
     """
     a, b = as_sparse(a, "a"), as_sparse(b, "b")
     flags = _Flags.checked(transpose_a, transpose_b, adjoint_a, adjoint_b)
-    left, right = _pattern_alone(a), _pattern_alone(b)
+    left, right = pattern_alone(a), pattern_alone(b)
     if not is_concrete(left, right):
         raise TypeError(
             "The indices are traced, but a plan's size depends on them. Call plan_matmul outside "
