@@ -1,4 +1,4 @@
-"""Reads the Cora citation graph, and trains and scores a model on it, for gcn.py and gat.py."""
+"""Reads the Cora citation graph, and trains and scores a model on the whole of it."""
 
 import argparse
 import collections
@@ -18,6 +18,10 @@ from tqdm import tqdm
 import jsparse
 
 SOURCE = "https://github.com/kimiyoung/planetoid/tree/master/data"
+FORMATS = (
+    f"a folder with the files ind.cora.* from {SOURCE}; or a .npz file with x_data, x_indices, "
+    "x_indptr, x_shape, edge_index, labels, train_idx, val_idx and test_idx"
+)
 VALIDATION_NODES = 500
 
 
@@ -94,6 +98,15 @@ def read_cora(path: Path) -> Graph:
     return Graph(*map(jsparse.prepare, matrices), *(jnp.asarray(x, np.int32) for x in nodes))
 
 
+def read_or_exit(path: Path) -> Graph:
+    try:
+        graph = read_cora(path)
+    except (OSError, EOFError, KeyError, ValueError, pickle.UnpicklingError) as error:
+        raise SystemExit(f"Cannot read {path}: {error}\nCora is at {SOURCE}") from None
+    print(f"{len(graph.labels):,} papers, of which {len(graph.train)} are labelled for training")
+    return graph
+
+
 def split(key: jax.Array | None, count: int) -> list[Any]:
     """Models are scored with a key of None, which turns dropout off."""
     return [None] * count if key is None else list(jax.random.split(key, count))
@@ -164,24 +177,14 @@ def run(
     argv: list[str] | None = None,
 ) -> None:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "data",
-        type=Path,
-        help=f"a folder with the files ind.cora.* from {SOURCE}; or a .npz file with x_data, "
-        "x_indices, x_indptr, x_shape, edge_index, labels, train_idx, val_idx and test_idx",
-    )
+    parser.add_argument("data", type=Path, help=FORMATS)
     parser.add_argument("--seeds", type=int, default=10, help="default: %(default)s")
     parser.add_argument("--epochs", type=int, default=epochs, help="default: %(default)s")
     parser.add_argument("--plot", type=Path, default=f"{name}.png", help="default: %(default)s")
     args = parser.parse_args(argv)
     if min(args.seeds, args.epochs) < 1:
         parser.error("--seeds and --epochs must be 1 or more")
-    try:
-        graph = read_cora(args.data)
-    except (OSError, EOFError, KeyError, ValueError, pickle.UnpicklingError) as error:
-        raise SystemExit(f"Cannot read {args.data}: {error}\nCora is at {SOURCE}") from None
-
-    print(f"{len(graph.labels):,} papers, of which {len(graph.train)} are labelled for training")
+    graph = read_or_exit(args.data)
     accuracies = train(graph, init, predict, optimizer, args.seeds, args.epochs)
     validation, test = accuracies[..., 0], accuracies[..., 1]
     # Each seed is scored at the epoch that was best on the validation papers.

@@ -8,6 +8,7 @@ import gat
 import gcn
 import numpy as np
 import pytest
+import sage
 import scipy.sparse
 
 from helpers import assert_close
@@ -72,6 +73,22 @@ def test_learns_from_the_citations(example, folder, capsys):
     accuracy = float(re.search(r"test accuracy ([\d.]+)%", capsys.readouterr().out)[1])
     assert accuracy > 90
     assert (folder / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sampled_model_learns_from_the_citations(folder, capsys):
+    sage.main([str(folder), "--seeds=1"])
+    assert float(re.search(r"test accuracy ([\d.]+)%", capsys.readouterr().out)[1]) > 90
+
+
+def test_sampled_model_predicts_edges_within_communities(rng, tmp_path, capsys):
+    """All nodes have about the same degree, so only the embeddings can tell."""
+    sources = np.arange(4000) % 400
+    targets = sources // 20 * 20 + rng.integers(0, 20, 4000)
+    np.savetxt(tmp_path / "edges.txt", np.stack([sources, targets], axis=1), "%d")
+    sage.main([str(tmp_path / "edges.txt"), "--edge-list", "--steps=150"])
+    assert float(re.search(r"test AUC ([\d.]+)%", capsys.readouterr().out)[1]) > 90
+    with pytest.raises(SystemExit, match="Cannot read the edge list"):
+        sage.main([str(tmp_path / "missing.txt"), "--edge-list"])
 
 
 @pytest.mark.parametrize(
