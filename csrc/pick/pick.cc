@@ -11,7 +11,7 @@ struct Run {
   int32_t start, length, place;
 };
 
-constexpr size_t kRunsAhead = 24;
+constexpr size_t kRunsAhead = 32;
 
 // A call of `memcpy` takes longer than to move one word.
 JSPARSE_INLINE void Copy(char* to, const char* from, int64_t bytes) {
@@ -22,6 +22,12 @@ JSPARSE_INLINE void Copy(char* to, const char* from, int64_t bytes) {
   } else {
     std::memcpy(to, from, bytes);
   }
+}
+
+// The processor fetches the middle of a long run by itself.
+JSPARSE_INLINE void PrefetchEnds(const char* data, Run run, int64_t bytes) {
+  Prefetch(RowAddress(data, run.start, bytes));
+  if (run.length > 1) Prefetch(RowAddress(data, run.start + run.length - 1, bytes));
 }
 
 // Id i owns the positions from `offsets[i]` up to `offsets[i + 1]`, and `order` has the slot at
@@ -57,8 +63,8 @@ JSPARSE_EXPORT bool jsparse_pick_slices(const int64_t* ids, int64_t count, const
   for (size_t k = 0; k < runs.size(); ++k) {
     if (k + kRunsAhead < runs.size()) {
       const Run ahead = runs[k + kRunsAhead];
-      PrefetchRow(indices + ahead.start * index_bytes, 0, ahead.length * index_bytes);
-      PrefetchRow(values + ahead.start * value_bytes, 0, ahead.length * value_bytes);
+      PrefetchEnds(indices, ahead, index_bytes);
+      PrefetchEnds(values, ahead, value_bytes);
     }
     const Run run = runs[k];
     Copy(new_values, values + run.start * value_bytes, run.length * value_bytes);

@@ -1,6 +1,7 @@
 """Calls the CPU library from Python, for work on the host that does not go through XLA."""
 
 import ctypes
+import functools
 
 import numpy as np
 
@@ -22,15 +23,17 @@ class HostLoop:
         self._name, self._kinds = f"jsparse_{name}", kinds
         prototype = ctypes.PYFUNCTYPE if str in kinds else ctypes.CFUNCTYPE
         parameters = [ctypes.c_int64 if kind is int else ctypes.c_void_p for kind in kinds]
-        self._signature = prototype(ctypes.c_bool, *parameters)
+        signature = prototype(ctypes.c_bool, *parameters)
+        self._function_in = functools.cache(lambda library: signature((self._name, library)))
 
     def __call__(self, *arguments: Argument) -> bool:
         """Whether it did the work. It may decline, and the native kernels may be off."""
         library = host_library()
         if library is None:
             return False
-        converted = [self._convert(*pair) for pair in zip(arguments, self._kinds, strict=True)]
-        return self._signature((self._name, library))(*converted)
+        pairs = zip(arguments, self._kinds, strict=True)
+        converted = [x if kind is int else self._convert(x, kind) for x, kind in pairs]
+        return self._function_in(library)(*converted)
 
     def _convert(self, argument: Argument, kind: DTypeLike) -> object:
         if isinstance(argument, str):
