@@ -162,7 +162,7 @@ class Lanczos:
         eps, sizes = float(np.finfo(values.dtype).eps), abs(values)
         is_sound = ~(sizes < eps**0.25 * jnp.where(matters, sizes, 0).max())
         is_sound |= transform.shift is None
-        is_rough = residuals > jnp.maximum(self.tol * sizes, eps * sizes.max())
+        is_rough = residuals > jnp.maximum(self.tol * sizes, 4 * eps * sizes.max())
         return _Ritz(
             values, coefficients, is_wanted, is_sound, ~(matters & is_sound & is_rough).any()
         )
