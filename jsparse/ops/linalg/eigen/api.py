@@ -107,11 +107,12 @@ def eigsh(
     search = Lanczos(
         k,
         which,
+        shift is not None,
         None if ncv is None else as_size(ncv, "ncv"),
         min(10 * order if maxiter is None else as_size(maxiter, "maxiter"), 2**31 - 1),
         0 if isinstance(tol, int | float) and tol == 0 else as_tolerance(tol) or 0,
     )
-    analysed = None if _is_small(search, order) else _analysed(a, M, sigma is not None, analysis)
+    analysed = None if _is_small(search, order) else _analysed(a, M, search.has_shift, analysis)
     pairs, failure = _eigsh(search, on_error, a, M, analysed, shift, start)
     return failure.guard(pairs if return_eigenvectors else pairs[0], on_error)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from jsparse._core.aliases import PyTree
 from jsparse.ops.linalg.eigen.pencil import overlaps, product, scaled
@@ -25,9 +26,10 @@ from jsparse.ops.linalg.eigen.selection import (
 from jsparse.ops.linalg.eigen.transform import Transform
 from jsparse.ops.linalg.matrices import scattered_numbers
 
-# A grid's eigenvalues come in pairs, and a product with four vectors costs little more than one.
-_WIDEST_BLOCK = 4
-_FEWEST_VECTORS = 40
+# A factor solves for four vectors almost as soon as for one, and needs few steps. Mere products
+# need many, and then one vector in two rounds takes fewer than a block in one.
+_BLOCK_WITH_SHIFT = 4
+_FEWEST_VECTORS = 32
 _MOST_PROJECTIONS = 4
 
 
@@ -52,6 +54,7 @@ class _Ritz(NamedTuple):
 
     values: Array
     coefficients: Array  # A column for each.
+    allowed: Array  # The residual that counts as converged.
     is_wanted: Array  # Whether it deserves a place among the locked.
     is_sound: Array  # Whether it is clear of the rounding of larger ones.
     have_converged: Array
@@ -61,18 +64,19 @@ class _Ritz(NamedTuple):
 class Lanczos:
     k: int
     which: Which
+    has_shift: bool
     ncv: int | None
     maxiter: int
     tol: float
 
     @property
     def width(self) -> int:
-        return min(self.k, _WIDEST_BLOCK)
+        return min(self.k, _BLOCK_WITH_SHIFT) if self.has_shift else 1
 
     @property
     def size(self) -> int:
         """The number of Lanczos vectors: whole blocks, with room for two beside the wanted."""
-        asked = self.ncv or max(_FEWEST_VECTORS, 2 * self.k + 4 * self.width)
+        asked = self.ncv or max(_FEWEST_VECTORS, 2 * self.k + 16)
         return self.width * math.ceil(max(asked, self.k + 4 * self.width) / self.width)
 
     @property
@@ -106,10 +110,10 @@ class Lanczos:
             first = jnp.where(is_first, 0, self.kept // self.width).astype(np.int32)
             last = np.int32(self.size // self.width)
             basis = lax.fori_loop(first, last, functools.partial(step, cycles), basis)
-            return basis, self._ritz(transform, basis, found), cycles + 1
+            return basis, self._ritz(transform, basis, found, cycles - found.cycles), cycles + 1
 
         values, flags = jnp.zeros(self.size, found.values.dtype), jnp.zeros(self.size, bool)
-        blank = _Ritz(values, basis.matrix[: self.size], flags, flags, flags[0])
+        blank = _Ritz(values, basis.matrix[: self.size], values, flags, flags, flags[0])
         basis, ritz, cycles = lax.while_loop(
             lambda state: ~state[1].have_converged & (state[2] < self.maxiter),
             cycle,
@@ -149,22 +153,30 @@ class Lanczos:
             lax.dynamic_update_slice(basis.matrix, entries, (column, column)),
         )
 
-    def _ritz(self, transform: Transform, basis: _Basis, found: Found) -> _Ritz:
+    def _ritz(self, transform: Transform, basis: _Basis, found: Found, restarts: Array) -> _Ritz:
         square, below = basis.matrix[: self.size], basis.matrix[self.size :]
         values, coefficients = jnp.linalg.eigh(square, symmetrize_input=False)
         order = most_wanted_first(values, self.which)
         values, coefficients = values[order], coefficients[:, order]
         residuals = abs(product(below, coefficients)).sum(axis=0)
-        chosen = self._choose(transform, found, values, jnp.ones(self.size, bool))
+        chosen = self._choose(found, values, jnp.ones(self.size, bool))
         is_wanted = jnp.zeros(self.k + self.size, bool).at[chosen].set(True)[self.k :]
-        # The best must converge even if it is not wanted: that shows that nothing is missing.
+        # The best must converge, less closely if it is not wanted, to show that nothing is missing.
         matters = is_wanted | (jnp.arange(self.size) < count_ends(self.which))
         eps, sizes = float(np.finfo(values.dtype).eps), abs(values)
         is_sound = ~(sizes < eps**0.25 * jnp.where(matters, sizes, 0).max())
-        is_sound |= transform.shift is None
-        is_rough = residuals > jnp.maximum(self.tol * sizes, 4 * eps * sizes.max())
+        is_sound |= not self.has_shift
+        floor = _least_residual(transform, sizes.max(), restarts)
+        allowed = jnp.maximum(self.tol * sizes, floor)
+        distances = abs(values[:, None] - found.values[None, :]).min(axis=1)
+        is_rough = residuals > jnp.maximum(allowed, jnp.where(is_wanted, 0, eps**0.5 * distances))
         return _Ritz(
-            values, coefficients, is_wanted, is_sound, ~(matters & is_sound & is_rough).any()
+            values,
+            coefficients,
+            allowed,
+            is_wanted,
+            is_sound,
+            ~(matters & is_sound & is_rough).any(),
         )
 
     def _restart(self, basis: _Basis, ritz: _Ritz) -> _Basis:
@@ -186,19 +198,24 @@ class Lanczos:
         self, transform: Transform, basis: _Basis, ritz: _Ritz, found: Found, copies: int
     ) -> Found:
         is_new = ritz.is_wanted & ritz.is_sound
-        chosen = self._choose(transform, found, ritz.values, is_new)
+        chosen = self._choose(found, ritz.values, is_new)
         is_filled = jnp.append(found.is_filled, is_new)[chosen]
         locked = jnp.eye(self.k, self.room, dtype=basis.vectors.dtype)
         mixing = jnp.concatenate([locked, self._as_mixing(ritz.coefficients)])[chosen]
         vectors = product(jnp.where(is_filled[:, None], mixing, 0), basis.vectors)
+        values = jnp.where(is_filled, jnp.append(found.values, ritz.values)[chosen], 0)
+        if self.has_shift:
+            strongest_other = jnp.where(ritz.is_wanted, 0, abs(ritz.values)).max()
+            gains = is_filled & (chosen >= self.k) & (abs(values) >= strongest_other / 2)
+            vectors = _purified(transform, vectors, values, gains, found.vectors)
 
-        margins = 4 * self._margins(transform, ritz.values, ritz.values)
+        margins = 4 * jnp.maximum(self._margins(ritz.values, ritz.values), ritz.allowed)
         are_equal = abs(ritz.values[:, None] - ritz.values[None, :]) <= margins[:, None]
         most_equal = (are_equal & is_new[:, None] & is_new[None, :]).sum(axis=1).max()
         may_lack = (ritz.is_wanted & ~ritz.is_sound).any()
         may_lack |= (most_equal >= copies) & (copies < self.k)
         return Found(
-            jnp.where(is_filled, jnp.append(found.values, ritz.values)[chosen], 0),
+            values,
             vectors,
             is_filled,
             jnp.maximum(found.norm, abs(ritz.values).max()),
@@ -206,17 +223,43 @@ class Lanczos:
             ritz.have_converged & ~may_lack,
         )
 
-    def _choose(self, transform: Transform, found: Found, values: Array, counted: Array) -> Array:
+    def _choose(self, found: Found, values: Array, counted: Array) -> Array:
         """The best `k` of the locked values followed by these. A tie goes to a locked one."""
-        margins = self._margins(transform, found.values, values)
+        margins = self._margins(found.values, values)
         of_locked = jnp.where(found.is_filled, margins, -np.inf)
         bonus = jnp.append(of_locked, jnp.where(counted, jnp.zeros_like(values), -np.inf))
         return most_wanted_first(jnp.append(found.values, values), self.which, bonus)[: self.k]
 
-    def _margins(self, transform: Transform, values: Array, spectrum: Array) -> Array:
+    def _margins(self, values: Array, spectrum: Array) -> Array:
         """How far each value may be from an equal one."""
-        floor = abs(spectrum).max() if transform.shift is None else 0
+        floor = 0 if self.has_shift else abs(spectrum).max()
         return relative_resolution(values.dtype, self.tol) * jnp.maximum(abs(values), floor)
+
+
+def _least_residual(transform: Transform, largest: Array, restarts: Array) -> Array:
+    """Solves blur a repeated eigenvalue, so a round that drags on settles for what they allow."""
+    eps = float(np.finfo(largest.dtype).eps)
+    if transform.inverse is None:
+        return 4 * eps * largest
+    blur = jnp.maximum(4 * eps**0.75, transform.inverse.rounding * largest)
+    power = jnp.maximum(1 - restarts.astype(largest.dtype) / 64, 0.25)
+    return jnp.minimum(4 * eps**power, blur) * largest
+
+
+def _purified(
+    transform: Transform, vectors: Array, values: Array, is_picked: Array, locked: Array
+) -> Array:
+    """Applies the transform to some vectors, which removes what solves near singularity leave."""
+    images = scaled(1 / jnp.where(is_picked, values, 1), transform(vectors))
+    images -= product(overlaps(locked, transform.weigh(images)).T, locked)
+    vectors = jnp.where(is_picked[:, None], images, vectors)
+    # In order, so that each vector loses what it has gained of stronger ones. Zeros stay.
+    gram = overlaps(vectors, transform.weigh(vectors))
+    gram += jnp.diag(jnp.diagonal(gram) == 0).astype(gram.dtype)
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    return product(
+        solve_triangular(jnp.linalg.cholesky(gram), identity, lower=True).conj(), vectors
+    )
 
 
 def _noise(like: Array, cycles: Array, number: Array | int) -> Array:

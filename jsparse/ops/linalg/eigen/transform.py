@@ -14,15 +14,18 @@ from jsparse.kernels.lu.kernel import solve_by_lu
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.linalg.analysis import Structure
 from jsparse.ops.linalg.direct import Cholesky
-from jsparse.ops.linalg.eigen.pencil import Pencil, as_entries, hermitian_part
+from jsparse.ops.linalg.eigen.pencil import Pencil, as_entries, hermitian_part, overlaps
 from jsparse.ops.linalg.factors import lower_entries
-from jsparse.ops.linalg.matrices import diagonal_of
+from jsparse.ops.linalg.matrices import diagonal_of, scattered_numbers
 from jsparse.ops.linalg.repeated import in_row_order, multiplier
 from jsparse.ops.linalg.systems import Matrix
 from jsparse.ops.tensor.ordering import sum_duplicates
 
-# A shift that is an eigenvalue moves by this many rounding errors, and then by its square.
-_NUDGE = 8
+# A shift that is an eigenvalue moves by so many rounding errors of the matrix. For LU, which works
+# in double precision, it moves by at least a share of the norm, and if need be once more.
+_ROUNDINGS = 8
+_LEAST_MOVE_FOR_LU = 1e-11
+_FURTHER = 8
 
 
 class Analysed(NamedTuple):
@@ -37,14 +40,17 @@ class _Inverse(NamedTuple):
     """Of `A - shift M`: by Cholesky if `sign` times it is positive definite, and else by LU."""
 
     shift: Array
+    rounding: Array  # Bounds the change in an eigenvalue that a solve's errors amount to.
     sign: Array  # Zero for LU.
     cholesky: PyTree  # None if the pattern is not known.
     lu: tuple[Array, Array, Array]
 
     @classmethod
     def of(
-        cls, pencil: Pencil, analysed: Analysed | None, sigma: Array, nudge: Array, order: int
+        cls, pencil: Pencil, analysed: Analysed | None, sigma: Array, scale: Array, order: int
     ) -> "_Inverse":
+        nudge = _ROUNDINGS * float(np.finfo(scale.dtype).eps) * scale
+        first_move = jnp.maximum(nudge, _LEAST_MOVE_FOR_LU * scale)
         own = jnp.arange(order, dtype=np.int32)
         a, dtype = hermitian_part(pencil.a), pencil.a.values.dtype
         identity = Matrix(Pattern(own, own), jnp.ones(order, dtype))
@@ -54,24 +60,23 @@ class _Inverse(NamedTuple):
         def entries(shift: Array) -> tuple[Array, Array, Array]:
             return rows, cols, jnp.append(a.values, -shift.astype(dtype) * m.values)
 
-        def is_singular(move: Array) -> Array:
-            column = solve_by_lu(*entries(sigma - move), jnp.zeros((order, 1), dtype), False)[1]
-            return (column >= 0) & (move < _NUDGE * nudge)
+        def is_unfit(move: Array) -> Array:
+            return ~_solves_evenly(entries(sigma - move), order) & (move < _FURTHER * first_move)
 
         def shift_for_lu() -> Array:
             def further(move: Array) -> Array:
-                return jnp.maximum(nudge, _NUDGE * move)
+                return jnp.maximum(first_move, _FURTHER * move)
 
-            return sigma - lax.while_loop(is_singular, further, jnp.zeros_like(nudge))
+            return sigma - lax.while_loop(is_unfit, further, jnp.zeros_like(sigma))
 
         if analysed is None:
             shift = shift_for_lu()
-            return cls(shift, jnp.zeros_like(shift), None, entries(shift))
+            return cls(shift, nudge, jnp.zeros_like(shift), None, entries(shift))
         traces = (diagonal_of(*x, order).real.sum() for x in (pencil.a, pencil.m or identity))
         sign = jnp.where(next(traces) < sigma * next(traces), -1, 1).astype(sigma.dtype)
         shift, is_definite, state = _try_cholesky(analysed, sign, sigma, nudge)
         shift = lax.cond(is_definite, lambda: shift, shift_for_lu)
-        return cls(shift, jnp.where(is_definite, sign, 0), state, entries(shift))
+        return cls(shift, nudge, jnp.where(is_definite, sign, 0), state, entries(shift))
 
     def __call__(self, b: Array) -> Array:
         def by_lu() -> Array:
@@ -81,6 +86,14 @@ class _Inverse(NamedTuple):
             return self.sign.astype(b.dtype) * Cholesky().solve(self.cholesky, b, False)[0]
 
         return by_lu() if self.cholesky is None else lax.cond(self.sign == 0, by_lu, by_cholesky)
+
+
+def _solves_evenly(entries: tuple[Array, Array, Array], order: int) -> Array:
+    """Whether LU's inverse is Hermitian. Next to a repeated eigenvalue, rounding makes it not."""
+    dtype, limits = entries[2].dtype, np.finfo(entries[2].dtype)
+    probes = (scattered_numbers(3 * order, limits.dtype) - 0.5).reshape(3, order).astype(dtype)
+    small = overlaps(probes, solve_by_lu(*entries, probes.T, False)[0].T)
+    return abs(small - small.conj().T).max() <= float(limits.eps) ** 0.25 * abs(small).max()
 
 
 def _try_cholesky(
@@ -130,10 +143,9 @@ class Transform(NamedTuple):
         if sigma is not None:
             of_a, of_m = pencil.norms(order)
             scale = of_a / of_m + abs(sigma)
-            nudge = _NUDGE * float(np.finfo(scale.dtype).eps) * jnp.where(scale == 0, 1, scale)
-            return cls(None, m, invert(pencil, sigma=sigma, nudge=nudge))
+            return cls(None, m, invert(pencil, sigma=sigma, scale=jnp.where(scale == 0, 1, scale)))
         zero = jnp.zeros((), np.finfo(pencil.a.values.dtype).dtype)
-        inverse = pencil.m and invert(Pencil(pencil.m, None), sigma=zero, nudge=zero)
+        inverse = pencil.m and invert(Pencil(pencil.m, None), sigma=zero, scale=zero)
         return cls(_for_products(pencil.a, order), m, inverse)
 
     @property
