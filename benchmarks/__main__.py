@@ -12,7 +12,18 @@ from benchmarks.results import RECORD_VARIABLE, medians, read_runs
 
 MODULES = (
     *("training", "collection", "compiling", "rules", "routes", "matmul", "gcn"),
-    *("messages", "graphs", "keys", "serving", "zero_skipping", "ops", "eager", "linalg", "input"),
+    *(
+        "messages",
+        "graphs",
+        "keys",
+        "serving",
+        "zero_skipping",
+        "ops",
+        "eager",
+        "linalg",
+        "eigen",
+        "input",
+    ),
 )
 
 

@@ -24,12 +24,14 @@ GRID_SIDE = 500
 ROUNDS = 5
 CG_TOLERANCE = 1e-6
 
+Measure = Callable[[str, csr_array], Iterator[Row]]
 
-def matrices(paths: list[Path]) -> Iterator[tuple[str, csr_array]]:
+
+def matrices(paths: list[Path], side: int) -> Iterator[tuple[str, csr_array]]:
     for path in paths:
         yield path.name.split(".")[0], csr_array(scipy.io.mmread(path))
-    line = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(GRID_SIDE,) * 2)
-    yield f"grid {GRID_SIDE} x {GRID_SIDE}", csr_array(scipy.sparse.kronsum(line, line))
+    line = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(side, side))
+    yield f"grid {side} x {side}", csr_array(scipy.sparse.kronsum(line, line))
 
 
 def tensor_of(matrix: csr_array) -> jsparse.SparseTensor:
@@ -39,6 +41,12 @@ def tensor_of(matrix: csr_array) -> jsparse.SparseTensor:
 
 def right_side(matrix: csr_array) -> np.ndarray:
     return matrix @ np.random.default_rng(0).standard_normal(matrix.shape[0])
+
+
+def splu_at_its_best(columns: scipy.sparse.csc_array) -> Any:
+    """For a positive definite matrix."""
+    options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0}
+    return scipy.sparse.linalg.splu(columns, **options, options={"SymmetricMode": True})
 
 
 def products(name: str, matrix: csr_array) -> Iterator[Row]:
@@ -60,12 +68,9 @@ def direct_solves(name: str, matrix: csr_array) -> Iterator[Row]:
     a, b, columns = tensor_of(matrix), right_side(matrix), matrix.tocsc()
     analysis = jsparse.analyze_cholesky(a)
     solve = jax.jit(functools.partial(jsparse.solve, analysis=analysis))
-    # SuperLU's best settings for a positive definite matrix.
-    options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0}
-    splu = functools.partial(scipy.sparse.linalg.splu, **options, options={"SymmetricMode": True})
     contenders = {
         "jsparse": functools.partial(solve, a, jnp.asarray(b)),
-        "splu": lambda: splu(columns).solve(b),
+        "splu": lambda: splu_at_its_best(columns).solve(b),
     }
     if suitesparse.CHOLMOD:
         contenders["CHOLMOD"] = functools.partial(suitesparse.Cholmod(matrix).refactor_and_solve, b)
@@ -78,6 +83,30 @@ def direct_solves(name: str, matrix: csr_array) -> Iterator[Row]:
         reference = jsparse.analyze_cholesky(a, suitesparse.reference_amd(matrix))
         note += f", fill {analysis.factor_entries / reference.factor_entries:.3f} of AMD's"
     yield Row(name, race(contenders, ROUNDS), "CHOLMOD" if suitesparse.CHOLMOD else None, note)
+
+
+def kept_factors(name: str, matrix: csr_array) -> Iterator[Row]:
+    a, b = tensor_of(matrix), jnp.asarray(right_side(matrix))
+    analysis, lu = jsparse.analyze_cholesky(a), splu_at_its_best(matrix.tocsc())
+
+    @jax.jit
+    def substitute(factor: jsparse.SparseTensor, order: jax.Array, b: jax.Array) -> jax.Array:
+        half = jsparse.triangular_solve(factor, b[order])
+        return b.at[order].set(jsparse.triangular_solve(factor, half, adjoint=True))
+
+    factor, order = jsparse.cholesky(a, analysis=analysis), jnp.asarray(analysis.permutation)
+    ours = {
+        "factorized": functools.partial(jsparse.factorized(a, analysis=analysis), b),
+        "cholesky": functools.partial(substitute, factor, order, b),
+    }
+    solve = jax.jit(functools.partial(jsparse.solve, analysis=analysis))
+    peers = {"solve": lambda: solve(a, b), "splu": functools.partial(lu.solve, np.asarray(b))}
+    products = {who: matrix @ np.asarray(run()) for who, run in (ours | peers).items()}
+    require_equal({"b": b} | products, 1e-10)
+    seconds = race(ours | peers, ROUNDS)
+    for kind in ours:
+        times = {"jsparse": seconds[kind]} | {peer: seconds[peer] for peer in peers}
+        yield Row(f"{name}, {kind}", times, "solve")
 
 
 def conjugate_gradients(name: str, matrix: csr_array) -> Iterator[Row]:
@@ -122,21 +151,22 @@ def gradients(name: str, matrix: csr_array) -> Iterator[Row]:
 TABLES = {
     "A @ A": products,
     "Refactor and solve": direct_solves,
+    "A kept factor": kept_factors,
     "Conjugate gradients": conjugate_gradients,
     "Value and gradient of a solve": gradients,
 }
 
 
-def main() -> None:
-    args = parse_arguments(__doc__)
+def measure_all(description: str | None, tables: dict[str, Measure], grid_side: int) -> None:
+    args = parse_arguments(description)
     jax.config.update("jax_enable_x64", True)
-    if not (suitesparse.AMD and suitesparse.CHOLMOD):
-        print("SuiteSparse is not installed, so CHOLMOD and reference AMD are left out.")
-    inputs = dict(matrices(args.matrices))
-    for title, measure in TABLES.items():
+    inputs = dict(matrices(args.matrices, grid_side))
+    for title, measure in tables.items():
         if names := [name for name in inputs if args.only in f"{title}: {name}"]:
             print_table(title, (row for name in names for row in measure(name, inputs[name])))
 
 
 if __name__ == "__main__":
-    main()
+    if not (suitesparse.AMD and suitesparse.CHOLMOD):
+        print("SuiteSparse is not installed, so CHOLMOD and reference AMD are left out.")
+    measure_all(__doc__, TABLES, GRID_SIDE)

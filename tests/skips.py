@@ -13,6 +13,7 @@ _OPTIONAL = {
     "google",
     "google_crc32c",
     "keras",
+    "lineax",
     "matplotlib",
     "orbax",
     "pandas",
