@@ -45,12 +45,12 @@ def test_cholesky_with_wide_panels_and_many_tasks(rng, implementation, x64, dtyp
         gradient, factor = jax.grad(logdet, has_aux=True)(values)
         tangent = jax.jvp(logdet, (values,), (values,))[1][1]
         solve = functools.partial(cholesky.solve_factored, factor, structure.panels)
-        return gradient, factor, tangent, solve(b), solve(b[:, :1])
+        return gradient, factor, tangent, solve(b), solve(b[:, :4]), solve(b[:, :1])
 
-    gradient, factor, tangent, many, one = run(a.values, b)
+    gradient, factor, tangent, many, four, one = run(a.values, b)
     order, tolerance = np.asarray(structure.order), 200 * np.finfo(dtype).eps
     expected = np.linalg.solve(dense[order][:, order], b)
-    assert_close((many, one), (expected, expected[:, :1]), tolerance)
+    assert_close((many, four, one), (expected, expected[:, :4], expected[:, :1]), tolerance)
     assert_close(tangent, np.asarray(factor) / 2, tolerance)  # The factor grows as the root.
     inverse = np.linalg.inv(dense).T[tuple(np.asarray(a.indices).T)]
     assert_close(gradient, inverse * (1 + np.asarray(structure.sides)), tolerance)

@@ -4,6 +4,7 @@ The size of such a factor depends on the values, so it cannot be an array. Every
 whole matrix instead, and the host remembers the last few factors, which derivatives then reuse.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -23,13 +24,33 @@ _REMEMBERED_FACTORS = 2
 
 
 def solve_by_lu(
-    rows: Array, cols: Array, values: Array, b: Array, transposed: bool
+    rows: Array,
+    cols: Array,
+    values: Array,
+    b: Array,
+    transposed: bool,
+    may_be_definite: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Solves for `[n, systems]`. It has no derivative.
 
     Also returns -1 and 0; or, for a singular matrix, the column of its worst pivot and that pivot.
+    A Hermitian matrix that `may_be_definite` is first tried as such, which gives a smaller factor.
     """
-    return _kernel(b, rows, cols, values, transposed=transposed)
+    return _kernel(b, rows, cols, values, transposed=transposed, may_be_definite=may_be_definite)
+
+
+@dataclasses.dataclass(eq=False)
+class _Entries:
+    """A key for the remembered factors. To compare its arrays costs far less than to hash them."""
+
+    arrays: list[ndarray]  # Rows, columns and values.
+
+    def __hash__(self) -> int:
+        return hash(tuple((x.shape, x.dtype) for x in self.arrays))
+
+    def __eq__(self, other: Any) -> bool:
+        pairs = zip(self.arrays, other.arrays, strict=True)
+        return all(np.array_equal(x.view(np.uint32), y.view(np.uint32)) for x, y in pairs)
 
 
 class _Factor(NamedTuple):
@@ -46,9 +67,17 @@ class _BadPivot(NamedTuple):
 
 
 def _solve(
-    b: ndarray, rows: ndarray, cols: ndarray, values: ndarray, *, transposed: bool
+    b: ndarray,
+    rows: ndarray,
+    cols: ndarray,
+    values: ndarray,
+    *,
+    transposed: bool,
+    may_be_definite: bool,
 ) -> tuple[ndarray, np.int32, np.float32]:
-    factor = _factor(rows.tobytes(), cols.tobytes(), values.tobytes(), values.dtype, len(b))
+    factor = _factor(
+        _Entries([*map(np.ascontiguousarray, (rows, cols, values))]), len(b), may_be_definite
+    )
     if isinstance(factor, _BadPivot):
         return np.full_like(b, np.nan), np.int32(factor.column), np.float32(factor.pivot)
     before, after = factor[:0:-1] if transposed else factor[1:]
@@ -57,13 +86,12 @@ def _solve(
 
 
 @functools.lru_cache(_REMEMBERED_FACTORS)
-def _factor(
-    row_bytes: bytes, col_bytes: bytes, value_bytes: bytes, dtype: np.dtype, order: int
-) -> _Factor | _BadPivot:
+def _factor(entries: _Entries, order: int, may_be_definite: bool) -> _Factor | _BadPivot:
     import scipy.sparse.linalg
 
-    rows, cols = np.frombuffer(row_bytes, np.int32), np.frombuffer(col_bytes, np.int32)
-    values = np.frombuffer(value_bytes, dtype).astype(np.result_type(dtype, np.float64))
+    # The key outlives the buffers that it looks at.
+    rows, cols, values = entries.arrays = [x.copy() for x in entries.arrays]
+    dtype, values = values.dtype, values.astype(np.result_type(values, np.float64))
     kept = in_range(rows, order) & in_range(cols, order)
     if (spoilt := kept & ~np.isfinite(values)).any():
         return _BadPivot(cols[spoilt].min(), np.nan)
@@ -75,7 +103,7 @@ def _factor(
         return _BadPivot(int(pivot_rows.argmin()), 0)
     scales = _equilibrate(matrix)
     try:
-        lu = scipy.sparse.linalg.splu(matrix)
+        lu = (_as_definite(matrix) if may_be_definite else None) or scipy.sparse.linalg.splu(matrix)
     except RuntimeError as error:
         if "singular" not in str(error):
             raise
@@ -86,6 +114,19 @@ def _factor(
     if _is_singular(matrix, lu, float(np.finfo(dtype).eps)):
         return _worst_pivot(lu)
     return _Factor(lu, *scales)
+
+
+def _as_definite(matrix: ScipyMatrix) -> SuperLU | None:
+    """The factor without pivoting, if that is stable: if all its pivots have one sign."""
+    import scipy.sparse.linalg
+
+    def have_one_sign(numbers: ndarray) -> bool:
+        return bool((numbers.real > 0).all() or (numbers.real < 0).all())
+
+    if not have_one_sign(matrix.diagonal()):
+        return None
+    lu = scipy.sparse.linalg.splu(matrix, "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True})
+    return lu if (lu.perm_r == lu.perm_c).all() and have_one_sign(lu.U.diagonal()) else None
 
 
 def _match_columns_to_rows(matrix: ScipyMatrix) -> ndarray:
@@ -128,7 +169,7 @@ def _worst_pivot(lu: SuperLU) -> _BadPivot:
     return _BadPivot(int(pivots.argmin()), pivots.min())
 
 
-def _result_types(b: Shaped, *_: object, transposed: bool) -> Sequence[jax.ShapeDtypeStruct]:
+def _result_types(b: Shaped, *_: object, **options: bool) -> Sequence[jax.ShapeDtypeStruct]:
     return same_type(b), jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.float32)
 
 

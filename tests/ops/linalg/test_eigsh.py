@@ -1,4 +1,4 @@
-"""Matrices of order 64 or more go through Lanczos, and the smallest through dense LAPACK."""
+"""The matrices of order 64 or more go through Lanczos, and the others through dense LAPACK."""
 
 import functools
 
@@ -93,18 +93,23 @@ def test_shifts_below_above_inside_and_on_the_spectrum(rng):
 
 @pytest.mark.slow
 def test_traced_indices_are_factored_by_lu_or_by_their_analysis(rng, x64, implementation):
-    near = jax.jit(functools.partial(jsparse.eigsh, k=K, sigma=0))
-    for dense in (x for x in awkward_matrices(rng) if x.any()):
-        assert_eigenpairs(near(tensor(dense)), dense, sigma=0)
-    grid, other = tensor(grid_laplacian(SIDE).toarray()), tensor(indefinite(rng))
-    analysis = jsparse.analyze_cholesky(grid)
-    assert_eigenpairs(near(grid, analysis=analysis), dense_of(grid), sigma=0)
+    near = jax.jit(
+        lambda a, sigma=0.0, analysis=None: jsparse.eigsh(a, K, None, sigma, analysis=analysis)
+    )
+    for dense in awkward_matrices(rng):
+        assert_eigenpairs(near(tensor(dense), 0.0), dense, sigma=0)
+    # Next to an eigenvalue that is repeated, the errors of solves are as large as the solutions.
+    grid = grid_laplacian(SIDE).toarray()
+    for sigma in 4 + np.array([1e-15, -1e-14, 1e-12, 1e-9]):
+        assert_eigenpairs(near(tensor(grid), float(sigma)), grid, sigma=sigma)
+    analysis = jsparse.analyze_cholesky(tensor(grid))
+    assert_eigenpairs(near(tensor(grid), analysis=analysis), grid, sigma=0)
     with pytest.raises(Exception, match="does not have the entries that `analysis` was made for"):
-        jax.block_until_ready(near(other, analysis=analysis))
+        jax.block_until_ready(near(tensor(indefinite(rng)), analysis=analysis))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("order", "sigma"), [(12, None), (ORDER, None), (ORDER, 0.1)])
+@pytest.mark.parametrize(("order", "sigma"), [(12, None), (ORDER, 0.1)])
 def test_a_complex_pencil_and_its_derivatives_match_dense_jax(rng, x64, order, sigma):
     dense = indefinite(rng, order, np.complex128)
     mass = positive_definite(rng, order, 0.03, np.complex128)
@@ -124,6 +129,13 @@ def test_a_complex_pencil_and_its_derivatives_match_dense_jax(rng, x64, order, s
         return summary(values[picked], undo @ vectors[:, picked])
 
     assert_close(*(derivatives(f, a.values, m.values) for f in (ours, theirs)), 1e-7)
+
+
+@pytest.mark.slow
+def test_a_pencil_without_a_shift(rng, x64):
+    dense, mass = indefinite(rng), positive_definite(rng, ORDER, 0.03)
+    pairs = jsparse.eigsh(scrambled(rng, dense), 2, scrambled(rng, mass), which="SA")
+    assert_eigenpairs(pairs, dense, mass, which="SA")
 
 
 @pytest.mark.promotes

@@ -1,7 +1,6 @@
 """`eigsh`: its arguments, and the checks of its matrices and of its results."""
 
 import functools
-import math
 from typing import get_args
 
 import jax
@@ -110,7 +109,7 @@ def eigsh(
         shift is not None,
         None if ncv is None else as_size(ncv, "ncv"),
         min(10 * order if maxiter is None else as_size(maxiter, "maxiter"), 2**31 - 1),
-        0 if isinstance(tol, int | float) and tol == 0 else as_tolerance(tol) or 0,
+        as_tolerance(tol or None) or 0,
     )
     analysed = None if _is_small(search, order) else _analysed(a, M, search.has_shift, analysis)
     pairs, failure = _eigsh(search, on_error, a, M, analysed, shift, start)
@@ -220,12 +219,14 @@ def _check_pairs(
     """The iteration only estimates its residuals, so this computes them."""
     values, vectors = pairs.values, pairs.vectors
     of_a, of_m = pencil.norms(vectors.shape[1])
-    scales = of_a + of_m * (abs(values) + (0 if sigma is None else abs(sigma)))
+    scales = jnp.where(of_a == 0, 1, of_a) + of_m * (
+        abs(values) + (0 if sigma is None else abs(sigma))
+    )
     vectors = scaled(1 / abs(vectors).max(axis=1), vectors)
     residuals = pencil.times_a(vectors) - scaled(values, pencil.times_m(vectors))
-    residuals = scaled(1 / jnp.where(scales == 0, 1, scales), residuals)
+    residuals = scaled(1 / scales, residuals)
     worst = (jnp.linalg.norm(residuals, axis=1) / jnp.linalg.norm(vectors, axis=1)).max()
-    allowed = max(10 * search.tol, math.sqrt(np.finfo(values.dtype).eps))
+    allowed = max(10 * search.tol, float(np.finfo(values.dtype).eps) ** 0.5)
     remedy = "Raise maxiter, ncv or tol, or use a wider dtype."
     if sigma is None:
         remedy += " Small or crowded eigenvalues converge far sooner with a `sigma` near them."

@@ -75,7 +75,7 @@ class Lanczos:
 
     @property
     def size(self) -> int:
-        """The number of Lanczos vectors: whole blocks, with room for two beside the wanted."""
+        """The number of Lanczos vectors: whole blocks, with room for four beside the wanted."""
         asked = self.ncv or max(_FEWEST_VECTORS, 2 * self.k + 16)
         return self.width * math.ceil(max(asked, self.k + 4 * self.width) / self.width)
 
@@ -170,14 +170,8 @@ class Lanczos:
         allowed = jnp.maximum(self.tol * sizes, floor)
         distances = abs(values[:, None] - found.values[None, :]).min(axis=1)
         is_rough = residuals > jnp.maximum(allowed, jnp.where(is_wanted, 0, eps**0.5 * distances))
-        return _Ritz(
-            values,
-            coefficients,
-            allowed,
-            is_wanted,
-            is_sound,
-            ~(matters & is_sound & is_rough).any(),
-        )
+        have_converged = ~(matters & is_sound & is_rough).any()
+        return _Ritz(values, coefficients, allowed, is_wanted, is_sound, have_converged)
 
     def _restart(self, basis: _Basis, ritz: _Ritz) -> _Basis:
         coefficients = ritz.coefficients[:, : self.kept]
@@ -257,9 +251,8 @@ def _purified(
     gram = overlaps(vectors, transform.weigh(vectors))
     gram += jnp.diag(jnp.diagonal(gram) == 0).astype(gram.dtype)
     identity = jnp.eye(len(gram), dtype=gram.dtype)
-    return product(
-        solve_triangular(jnp.linalg.cholesky(gram), identity, lower=True).conj(), vectors
-    )
+    mixing = solve_triangular(jnp.linalg.cholesky(gram), identity, lower=True)
+    return product(mixing.conj(), vectors)
 
 
 def _noise(like: Array, cycles: Array, number: Array | int) -> Array:

@@ -125,7 +125,7 @@ def by_lanczos(
         magnitudes, sizes = pencil.magnitudes(), abs(vectors)
         bounds = magnitudes.times_a(sizes) + abs(transform.shift) * magnitudes.times_m(sizes)
         margins = relative_resolution(dtype, search.tol) / abs(own)
-        margins += float(np.finfo(dtype).eps) * row_dots(sizes, bounds)
+        margins += max(4 * float(np.finfo(dtype).eps), 1e-13) * row_dots(sizes, bounds)
     ascending = jnp.argsort(values)
     rest = _ByTransform(transform, own[ascending])
     return Pairs(values[ascending], vectors[ascending], margins[ascending], rest), found.is_complete

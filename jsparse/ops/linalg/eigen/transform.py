@@ -61,7 +61,8 @@ class _Inverse(NamedTuple):
             return rows, cols, jnp.append(a.values, -shift.astype(dtype) * m.values)
 
         def is_unfit(move: Array) -> Array:
-            return ~_solves_evenly(entries(sigma - move), order) & (move < _FURTHER * first_move)
+            is_fit = _solves_evenly(entries(sigma - move), order, analysed is None)
+            return ~is_fit & (move < _FURTHER * first_move)
 
         def shift_for_lu() -> Array:
             def further(move: Array) -> Array:
@@ -72,15 +73,17 @@ class _Inverse(NamedTuple):
         if analysed is None:
             shift = shift_for_lu()
             return cls(shift, nudge, jnp.zeros_like(shift), None, entries(shift))
-        traces = (diagonal_of(*x, order).real.sum() for x in (pencil.a, pencil.m or identity))
-        sign = jnp.where(next(traces) < sigma * next(traces), -1, 1).astype(sigma.dtype)
+        trace_of_a, trace_of_m = (
+            diagonal_of(*x, order).real.sum() for x in (pencil.a, pencil.m or identity)
+        )
+        sign = jnp.where(trace_of_a < sigma * trace_of_m, -1, 1).astype(sigma.dtype)
         shift, is_definite, state = _try_cholesky(analysed, sign, sigma, nudge)
         shift = lax.cond(is_definite, lambda: shift, shift_for_lu)
         return cls(shift, nudge, jnp.where(is_definite, sign, 0), state, entries(shift))
 
     def __call__(self, b: Array) -> Array:
         def by_lu() -> Array:
-            return solve_by_lu(*self.lu, b, False)[0]
+            return solve_by_lu(*self.lu, b, False, may_be_definite=self.cholesky is None)[0]
 
         def by_cholesky() -> Array:
             return self.sign.astype(b.dtype) * Cholesky().solve(self.cholesky, b, False)[0]
@@ -88,11 +91,11 @@ class _Inverse(NamedTuple):
         return by_lu() if self.cholesky is None else lax.cond(self.sign == 0, by_lu, by_cholesky)
 
 
-def _solves_evenly(entries: tuple[Array, Array, Array], order: int) -> Array:
+def _solves_evenly(entries: tuple[Array, Array, Array], order: int, may_be_definite: bool) -> Array:
     """Whether LU's inverse is Hermitian. Next to a repeated eigenvalue, rounding makes it not."""
     dtype, limits = entries[2].dtype, np.finfo(entries[2].dtype)
     probes = (scattered_numbers(3 * order, limits.dtype) - 0.5).reshape(3, order).astype(dtype)
-    small = overlaps(probes, solve_by_lu(*entries, probes.T, False)[0].T)
+    small = overlaps(probes, solve_by_lu(*entries, probes.T, False, may_be_definite)[0].T)
     return abs(small - small.conj().T).max() <= float(limits.eps) ** 0.25 * abs(small).max()
 
 
