@@ -168,6 +168,22 @@ def test_repeated_eigenvalues_have_derivatives_together_but_not_apart(rng, x64):
         jax.block_until_ready(jax.grad(loss)(a.values, 2))
 
 
+@pytest.mark.slow
+def test_the_null_space_of_a_laplacian_has_a_derivative_at_a_shift_of_zero(rng, x64):
+    parts = [graph_laplacian(positive_definite(rng, size, 9 / size)) for size in (2, 9, 30, 40)]
+    dense, weights = scipy.linalg.block_diag(*parts), indefinite(rng)
+    a, inverse = scrambled(rng, dense), np.linalg.pinv(dense, 1e-10)
+
+    def loss(values):
+        v = jsparse.eigsh(a.with_values(values), 4, sigma=0)[1]
+        return (v * (weights @ v)).sum()
+
+    half = -inverse @ weights @ (np.eye(ORDER) - inverse @ dense)
+    kept = np.asarray(a.entry_mask())
+    expected = (half + half.T)[tuple(np.asarray(a.indices)[kept].T)]
+    assert_close(np.asarray(jax.grad(loss)(a.values))[kept], expected, 1e-9)
+
+
 def test_the_gradient_of_the_values_adds_no_loop():
     a = jsparse.SparseTensor.from_scipy(grid_laplacian(SIDE, np.float32))
 

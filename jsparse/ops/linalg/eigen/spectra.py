@@ -42,8 +42,10 @@ class _ByTransform(NamedTuple):
         transform, weighted = self.transform, self.transform.weigh(pairs.vectors)
         # With a shift the equation is (1 - T / t) y = divide(r); without, (T - t) y = divide(r).
         slopes, offsets, least = jnp.ones_like(self.values), -self.values, pairs.margins
+        is_shift_clear = jnp.asarray(True)
         if transform.shift is not None:
             slopes, offsets, least = -1 / self.values, slopes, least * abs(self.values)
+            is_shift_clear = least < 0.5
 
         def project(x: Array) -> Array:
             return x - product(overlaps(weighted, x).T, pairs.vectors)
@@ -53,12 +55,19 @@ class _ByTransform(NamedTuple):
 
         b = project(transform.divide(r))
         largest = abs(b).max(axis=1)
-        b = scaled(1 / jnp.where(largest == 0, 1, largest), b)
+        largest = jnp.where(largest == 0, 1, largest)
+        b, bound = scaled(1 / largest, b), jnp.linalg.norm(scaled(1 / largest, r), axis=1)
         first = squares(b)
         aim = max(tol, 4 * float(np.finfo(r.dtype).eps)) ** 2 * first
 
-        def is_too_long(y: Array) -> Array:
-            return squares(scaled(least, y)) > first
+        def meets_a_tie(y: Array) -> Array:
+            """Whether `y` grows along a vector whose eigenvalue is within the margin.
+
+            The transform shows that soonest, unless the shift is within the margin too.
+            """
+            image = transform.weigh(y)
+            is_flat = (abs(row_dots(b, image)) < least * row_dots(y, image)) & is_shift_clear
+            return is_flat | (abs(scaled(pairs.margins, image)).max(axis=1) > bound)
 
         def step(state: PyTree) -> PyTree:
             steps, is_open, y, residual, direction, left = state
@@ -68,11 +77,11 @@ class _ByTransform(NamedTuple):
             now = squares(residual)
             turned = residual + scaled(jnp.where(is_open, now / left, 0), direction)
             y += scaled(length, direction)
-            return steps + 1, is_open & (now > aim) & ~is_too_long(y), y, residual, turned, now
+            return steps + 1, is_open & (now > aim) & ~meets_a_tie(y), y, residual, turned, now
 
         start, most = (0, first > aim, jnp.zeros_like(b), b, b, first), min(10 * r.shape[1], 2**30)
         _, is_open, y, *_ = lax.while_loop(lambda x: (x[0] < most) & x[1].any(), step, start)
-        failed = is_open | is_too_long(y)
+        failed = is_open | meets_a_tie(y)
         return scaled(largest, y), failed
 
 
