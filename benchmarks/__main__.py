@@ -12,18 +12,8 @@ from benchmarks.results import RECORD_VARIABLE, medians, read_runs
 
 MODULES = (
     *("training", "collection", "compiling", "rules", "routes", "matmul", "gcn"),
-    *(
-        "messages",
-        "graphs",
-        "keys",
-        "serving",
-        "zero_skipping",
-        "ops",
-        "eager",
-        "linalg",
-        "eigen",
-        "input",
-    ),
+    *("messages", "graphs", "keys", "serving", "zero_skipping"),
+    *("ops", "eager", "linalg", "eigen", "input"),
 )
 
 
