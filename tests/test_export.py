@@ -1,5 +1,6 @@
 """One exported model serves batches of any size, with or without jsparse."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from jax import export
 
 import jsparse
 from jsparse import SparseTensor, tables
+from jsparse.io import as_keys
+from jsparse.kernels.keys.host import chains_on_host
 from jsparse.kernels.shared.backends import host_library
 
 from helpers import assert_close, messy_tensor, random_values
@@ -92,13 +95,23 @@ def products(table, indices, weights, x, **_):
     ]
 
 
+def others(table, indices, weights, x, **_):
+    a = SparseTensor(indices, weights, x.shape)
+    square = jsparse.eye(WIDTH).with_values(table[0])
+    return [
+        jsparse.to_dense(jsparse.softmax(jsparse.coalesce(a))),
+        jsparse.reduce_sum(jsparse.from_dense(x), axis=1),
+        jsparse.to_dense(jsparse.sparse_sparse_matmul(a, square, capacity=64, on_error="nan")),
+        jsparse.sparse_matmul(x, table.T, a_is_sparse=True),
+    ]
+
+
 def collection(padded, indices, ids, weights, **_):
-    stacks = COLLECTION.init(jax.random.key(0))
-    with jax.ensure_compile_time_eval():
-        keys, index = jsparse.io.as_keys([3, 1]), COLLECTION.init_index(jax.random.key(1))
-        index, *_ = COLLECTION.write_keyed(
-            index, "users", keys, np.ones((2, WIDTH)), COLLECTION.init(jax.random.key(0))
-        )
+    stacks = jax.eval_shape(COLLECTION.init, jax.random.key(0))
+    stacks = jax.tree.map(lambda x: np.arange(x.size, dtype=x.dtype).reshape(x.shape), stacks)
+    index = jax.eval_shape(COLLECTION.init_index, jax.random.key(0))
+    state = index.shards[0].on_host(2, *chains_on_host(np.asarray(as_keys([3, 1])), 5))
+    index = dataclasses.replace(index, states={"users": state})
     features = {
         "one": padded[:, 0],
         "bag": padded,
@@ -115,7 +128,10 @@ def exported_for_any_size(function, example, **options):
     return export.export(jax.jit(lambda given: function(**given)), **options)(specs)
 
 
-@pytest.mark.parametrize("function", [lookups, segments, products, collection])
+@pytest.mark.parametrize(
+    "function",
+    [lookups, segments, products, pytest.param(others, marks=pytest.mark.slow), collection],
+)
 def test_symbolic_sizes_give_what_concrete_ones_do(function, implementation, rng):
     given = inputs(rng, batch=3, capacity=14, length=4, height=11)
     exported = exported_for_any_size(function, given)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import max_dim, min_dim
 
 from jsparse._core.checks import as_size, require_choice
 from jsparse._core.dimensions import exceeds
@@ -36,7 +37,7 @@ def true_positions(mask: Array, size: int) -> Array:
     if is_on_host():
         return resized_rows(xp.flatnonzero(mask).astype(np.int32), size, PADDING)
     targets = jnp.where(mask, jnp.cumsum(mask, dtype=np.int32) - 1, size)
-    positions = jnp.arange(len(mask), dtype=np.int32)
+    positions = jnp.arange(mask.shape[0], dtype=np.int32)
     return jnp.full(size, PADDING, np.int32).at[targets].set(positions, mode="drop")
 
 
@@ -92,8 +93,8 @@ def choose_expanded_capacity(count: Array, distinct: int, bound: int, capacity: 
 
     Only repeated coordinates can take the count past `distinct`, which is far smaller.
     """
-    size = choose_capacity(count, min(bound, max(distinct, FEW_SLOTS)), capacity)
-    if size > MOST_SLOTS:
+    size = choose_capacity(count, min_dim(bound, max_dim(distinct, FEW_SLOTS)), capacity)
+    if exceeds(size, MOST_SLOTS):
         raise ValueError(
             f"The result may need {size} slots or more, but the limit is {MOST_SLOTS}. "
             "Pass a smaller capacity=, or split the input."
@@ -105,7 +106,8 @@ def guard_overflow(result: Sparse, count: Array | int, bound: int, on_error: OnE
     """Reports if `result` should hold `count` entries, at most `bound`, but has too few slots."""
     require_choice(on_error, get_args(OnError), "on_error")
     capacity = result.capacity
-    if capacity >= bound or (is_concrete(count) and int(count) <= capacity):
+    is_safe = capacity == bound or exceeds(capacity, bound)
+    if is_safe or (is_concrete(count) and exceeds(capacity + 1, int(count))):
         return result
 
     def message(needed: np.ndarray) -> str:
@@ -125,7 +127,7 @@ def fit(
     bound: int | None = None,
 ) -> SparseTensor:
     """Sizes a result whose `count` entries come before its padding; see `choose_capacity`."""
-    bound = tensor.capacity if bound is None else min(bound, tensor.capacity)
+    bound = tensor.capacity if bound is None else min_dim(bound, tensor.capacity)
     size = choose_capacity(count, bound, capacity)
     result = tensor if size == tensor.capacity else _resize(tensor, size)
     return guard_overflow(result, count, bound, on_error)

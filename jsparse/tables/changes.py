@@ -4,15 +4,16 @@ import itertools
 import operator
 import secrets
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, NamedSharding, P
 
 from jsparse._core.aliases import PyTree
+from jsparse._core.indexing import is_concrete
 from jsparse._core.keys import integers_of_keys
 from jsparse._core.mesh import whole
 from jsparse._core.slices import is_slices
@@ -74,12 +75,16 @@ class Changes(NamedTuple):
         """No changes yet, for a pytree that `save` takes. It needs a byte for each row."""
         members, indexes = contents_of(tree)
         units = [x for x in units_of(tree) if not isinstance(x[1], TableKeys | KeyState)]
+        # On the tables' mesh from the start, or the step would compile a second time.
+        placed = (getattr(x, "sharding", None) for x in jax.tree.leaves(tree) if is_concrete(x))
+        mesh = next((x.mesh for x in placed if isinstance(x, NamedSharding)), None)
+        zeros = zeros_on(NamedSharding(mesh, P()) if mesh and mesh.explicit_axes else None)
         return cls(
-            {name_of(path): _unmarked(unit) for path, unit in units},
-            {name: jnp.zeros((), np.uint32) for name in indexes},
-            jnp.zeros((len(members), 2), np.uint8),
-            jnp.zeros((len(members), _SAMPLES), np.uint32),
-            jnp.zeros(5, np.uint32),
+            {name_of(path): _unmarked(unit, zeros) for path, unit in units},
+            {name: zeros((), np.uint32) for name in indexes},
+            zeros((len(members), 2), np.uint8),
+            zeros((len(members), _SAMPLES), np.uint32),
+            zeros((5,), np.uint32),
         )
 
     def record(self, grads: PyTree) -> "Changes":
@@ -198,9 +203,9 @@ class Changes(NamedTuple):
         )
 
 
-def _unmarked(unit: PyTree) -> Array | Tables:
+def _unmarked(unit: PyTree, zeros: Callable[..., Array]) -> Array | Tables:
     if not isinstance(unit, Tables):
-        return jnp.zeros(np.shape(unit)[:1], bool)
+        return zeros(np.shape(unit)[:1], bool)
     return Tables(
         {x.key: zeros_on(x.sharding)((x.height,), bool) for x in unit.layout}, unit.layout
     )

@@ -28,7 +28,9 @@ def updated(folder, convert=lambda tables: tables):
 
 
 @pytest.mark.promotes
-@pytest.mark.parametrize(("devices", "bits"), [(None, None), (None, 4), (3, 8)])
+@pytest.mark.parametrize(
+    ("devices", "bits"), [(None, None), (None, 4), pytest.param(3, 8, marks=pytest.mark.slow)]
+)
 def test_a_base_and_its_deltas_equal_the_full_tables(devices, bits, tmp_path):
     mesh = devices and jax.make_mesh((devices,), ("x",), (jax.sharding.AxisType.Explicit,))
     trainer = Trainer(mesh)

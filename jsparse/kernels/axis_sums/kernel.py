@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import Shape, Shaped
+from jsparse._core.dimensions import is_symbolic
 from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range, flatten_coordinates
 from jsparse.kernels.group.kernel import MOST_NATIVE_COLUMNS, native_bounds
 from jsparse.kernels.products.kernel import sum_by_row
@@ -42,7 +43,7 @@ def _by_rows(
     shape = tuple(bounds[axis] for axis in kept)
     places = flatten_coordinates(keys[:, np.array(kept, int)], shape)
     places, size = jnp.where(all_in_range(keys, bounds), places, PADDING), math.prod(shape)
-    has_terms = sum_by_row(jnp.ones(len(keys), np.float32), places, size) > 0
+    has_terms = sum_by_row(jnp.ones(keys.shape[0], np.float32), places, size) > 0
     if size != 1:
         return sum_by_row(values, places, size), has_terms
     # XLA adds in a tree, which rounds less than one long chain.
@@ -68,13 +69,13 @@ def _natively(
     sums, has_terms = _result_types(keys, values, offsets, bounds=bounds, kept=kept)
     is_supported = values.dtype in NATIVE_FLOATS and len(bounds) <= MOST_NATIVE_COLUMNS
     wide = accumulator_dtype(values.dtype)
-    if is_supported and offsets is not None and sums.size and len(keys):
+    if is_supported and offsets is not None and 0 not in (sums.size, keys.shape[0]):
         (totals,) = call_native(platform, "run_sums", [sums.update(dtype=wide)], offsets, values)
         return totals.astype(values.dtype), offsets[1:] > offsets[:-1]
-    if not (is_supported and 1 < sums.size <= len(keys)):
+    if is_symbolic(*bounds, *keys.shape) or not (is_supported and 1 < sums.size <= keys.shape[0]):
         return _by_rows(keys, values, offsets, bounds=bounds, kept=kept)
     # The number of copies depends on shapes alone, so the sums' order does not depend on threads.
-    affordable = len(keys) // max(2 * sums.size, _SHORTEST_CHUNK)
+    affordable = keys.shape[0] // max(2 * sums.size, _SHORTEST_CHUNK)
     chunks = 2 ** int(math.log2(max(1, min(_MOST_CHUNKS, affordable))))
     results = [
         sums.update(dtype=wide),

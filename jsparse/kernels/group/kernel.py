@@ -68,7 +68,7 @@ def native_bounds(bounds: Shape, dtype: DTypeLike) -> tuple[int, ...]:
 def is_coalesced(keys: Array, bounds: Shape) -> Array:
     """Whether the entries are distinct, in row-major order, and before any padding."""
     earlier, later = keys[:-1], keys[1:]
-    ascends = jnp.zeros(len(later), bool)
+    ascends = jnp.zeros(later.shape[0], bool)
     for column in reversed(range(len(bounds))):
         x, y = earlier[:, column], later[:, column]
         ascends = (x < y) | ((x == y) & ascends)

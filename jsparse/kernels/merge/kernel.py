@@ -35,7 +35,7 @@ def sum_groups(values: Array, groups: Groups) -> Array:
         return sum_groups(values.astype(np.int32), groups) > 0
     # For single numbers, adding into place is faster than visiting each group.
     compressed = CompressedRows(groups.starts, groups.order, None) if values.ndim > 1 else None
-    return spmm(None, values, Pattern(groups.numbers, groups.order, compressed), len(values))
+    return spmm(None, values, Pattern(groups.numbers, groups.order, compressed), values.shape[0])
 
 
 def merge_entries(a: Entries, b: Entries, bounds: Shape) -> tuple[Entries, Array]:

@@ -30,8 +30,8 @@ def owners(ends: Array, size: int) -> Array:
 
 def rows_of(compressed: CompressedRows) -> Array:
     """The row at each position; -1 for padding."""
-    rows = owners(compressed.offsets[1:], len(compressed.sources))
-    return jnp.where(rows < len(compressed.offsets) - 1, rows, PADDING)
+    rows = owners(compressed.offsets[1:], compressed.sources.shape[0])
+    return jnp.where(rows < compressed.offsets.shape[0] - 1, rows, PADDING)
 
 
 def values_of(compressed: CompressedRows, values: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import PyTree, Shaped
+from jsparse._core.dimensions import is_symbolic
 from jsparse.kernels.shared.backends import call_native
 from jsparse.kernels.shared.kernel import Kernel
 
@@ -57,6 +58,8 @@ def _with_xla(platform: str, a: Array, b: Array, *, left: OperandSpec, right: Op
 
 def _natively(platform: str, a: Array, b: Array, *, left: OperandSpec, right: OperandSpec) -> Array:
     (m, n), k = _result_type(a, b, left=left, right=right).shape, a.shape[left.inner]
+    if is_symbolic(m, k, n):
+        return _with_xla(platform, a, b, left=left, right=right)
     ways = [functools.partial(_with_xla, platform, left=left, right=right)]
     is_narrow = np.float32 not in (a.dtype, b.dtype)
     costs: list[Array | float] = [dense_cost := 1 / _BFLOAT16_SPEED if is_narrow else 1.0]

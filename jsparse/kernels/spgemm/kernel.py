@@ -111,7 +111,7 @@ def _values_at(
     shape: ProductShape,
 ) -> Array:
     rows, cols = indices.T
-    c = Pattern(rows, cols, CompressedRows(jnp.minimum(offsets, len(indices)), cols, None))
+    c = Pattern(rows, cols, CompressedRows(jnp.minimum(offsets, indices.shape[0]), cols, None))
     return planned_product(a_values, b_values, Patterns(a, b, c), shape)
 
 
@@ -128,7 +128,7 @@ def _entries_natively(
 ) -> Sequence[Array]:
     a_values, b_values, a, b, offsets = operands
     if a_values.dtype not in NATIVE_SCALARS:
-        ones = (jnp.ones(len(values), np.float32) for values in (a_values, b_values))
+        ones = (jnp.ones(values.shape[0], np.float32) for values in (a_values, b_values))
         indices, _ = _entries_kernel(*ones, a, b, offsets, shape=shape, capacity=capacity)
         return indices, _values_at(indices, *operands, shape)  # type: ignore[call-arg]
     types = _entries_types(a_values, shape=shape, capacity=capacity)

@@ -6,6 +6,7 @@ The number of scalar products depends on the data, so a loop spells them out a c
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -36,8 +37,8 @@ def _fold_products(
     b: CompressedRows,
 ) -> SameTree:
     """If `a` has no duplicates, a row has no more products than `b` has slots, and is never cut."""
-    slots = len(a.sources)
-    length = max(_SHORTEST_CHUNK, slots + len(b.sources))
+    slots = a.sources.shape[0]
+    length = jax.core.max_dim(_SHORTEST_CHUNK, slots + b.sources.shape[0])
     positions, a_rows = jnp.arange(slots, dtype=np.int32), rows_of(a)
     counts = take_rows(jnp.diff(b.offsets), a.sources)
     b_ends = take_rows(b.offsets[1:], a.sources)
@@ -66,7 +67,7 @@ def _fold_entries(
     columns: int,
 ) -> SameTree:
     """Folds over the product's entries, some whole rows at a time."""
-    rows, inner = len(a.offsets) - 1, len(b.offsets) - 1
+    rows, inner = a.offsets.shape[0] - 1, b.offsets.shape[0] - 1
     distinct = group(jnp.stack([rows_of(a), a.sources], axis=1), (rows, inner)).distinct_keys()
 
     def group_chunk(carry: SameTree, products: _Products) -> SameTree:
@@ -82,7 +83,7 @@ def offsets(platform: str, a: CompressedRows, b: CompressedRows, *, columns: int
         rows = groups.distinct_keys()[:, 0]
         return counts.at[rows].add(1, mode="drop", wrap_negative_indices=False)
 
-    counts = _fold_entries(count, jnp.zeros(len(a.offsets), np.int32), a, b, columns)
+    counts = _fold_entries(count, jnp.zeros(a.offsets.shape[0], np.int32), a, b, columns)
     starts = jnp.cumsum(counts, dtype=np.int32) - counts
     return jnp.where(lax.cummin(starts) < 0, _MOST, starts)
 
@@ -90,7 +91,7 @@ def offsets(platform: str, a: CompressedRows, b: CompressedRows, *, columns: int
 def indices(a: CompressedRows, b: CompressedRows, columns: int, capacity: int) -> Array:
     def append(state: tuple[Array, Array], groups: Groups) -> tuple[Array, Array]:
         out, used = state
-        slots = used + jnp.arange(len(groups.keys), dtype=np.int32)
+        slots = used + jnp.arange(groups.keys.shape[0], dtype=np.int32)
         out = out.at[slots].set(groups.distinct_keys(), mode="drop", wrap_negative_indices=False)
         return out, jnp.minimum(used + groups.size, capacity)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import Shape
+from jsparse._core.dimensions import exceeds, is_symbolic
 from jsparse._core.indexing import PADDING, take_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
@@ -51,7 +52,7 @@ class Operands(NamedTuple):
         is_plain = self.row_coordinates is None and self.col_coordinates is None
         if is_plain and (self.row_axes, self.col_axes) == ((0,), (1,)):
             return pairs.astype(self.index_dtype)
-        indices = jnp.zeros((len(pairs), len(self.shape)), self.index_dtype)
+        indices = jnp.zeros((pairs.shape[0], len(self.shape)), self.index_dtype)
         sides = (self.row_axes, self.row_coordinates), (self.col_axes, self.col_coordinates)
         for ids, (axes, coordinates) in zip(pairs.T, sides, strict=True):
             if coordinates is None:
@@ -104,7 +105,8 @@ def as_matrices(a: SparseTensor, b: SparseTensor) -> Operands:
 def _number(parts: list[tuple[SparseTensor, list[int]]], slots: int) -> _Numbers:
     """Numbers the coordinates that some tensors have, each on its own axes of the same lengths."""
     bounds = tuple(parts[0][0].shape[axis] for axis in parts[0][1])
-    if math.prod(bounds) <= min(max(_FEW_IDS, _MOST_IDS_PER_SLOT * slots), 2**31 - 2):
+    most = _FEW_IDS if is_symbolic(slots) else max(_FEW_IDS, _MOST_IDS_PER_SLOT * slots)
+    if not exceeds(math.prod(bounds), min(most, 2**31 - 2)):
         ids = [flatten_axes(x, axes) for x, axes in parts]
         bound, coordinates = math.prod(bounds), None
     else:
@@ -113,7 +115,7 @@ def _number(parts: list[tuple[SparseTensor, list[int]]], slots: int) -> _Numbers
         groups = group(keys, bounds)
         ends = np.cumsum([x.capacity for x, _ in parts[:-1]], dtype=int)
         ids = jnp.split(groups.numbers_by_slot(), ends)
-        bound, coordinates = len(keys), groups.distinct_keys()
+        bound, coordinates = keys.shape[0], groups.distinct_keys()
     masked = [jnp.where(x.entry_mask(), i, PADDING) for (x, _), i in zip(parts, ids, strict=True)]
     return _Numbers([i.astype(np.int32) for i in masked], bound, coordinates)
 

@@ -145,7 +145,7 @@ def _operands(a: SparseTensor, b: SparseTensor, flags: _Flags) -> Operands:
 def _count(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Array, _Bound]:
     operands = _operands(a, b, flags)
     rows, _, cols = operands.sizes
-    bound = min(rows, a.capacity) * min(cols, b.capacity)
+    bound = jax.core.min_dim(rows, a.capacity) * jax.core.min_dim(cols, b.capacity)
     return product_offsets(operands.a, operands.b, operands.sizes), _Bound(bound)
 
 

@@ -180,7 +180,7 @@ def _checked_logits(
             f"`weights` has shape {weights.shape}, but must be [num_classes={num_classes}, dim]. "
             "A linear layer's kernel is the transpose of that."
         )
-    if inputs.shape != (expected := (len(labels), weights.shape[1])):
+    if inputs.shape != (expected := (labels.shape[0], weights.shape[1])):
         raise ValueError(
             f"`inputs` has shape {inputs.shape}, but `labels` and `weights` need {expected}."
         )
@@ -202,7 +202,7 @@ def _checked_logits(
             f"`sampled_values` has the shapes {shapes}, but `labels` and `num_sampled` need "
             f"{needed}. Give the sampler the same ones."
         )
-    labels = labels.reshape(len(labels), num_true)
+    labels = labels.reshape(labels.shape[0], num_true)
     return _logits(weights, biases, labels, inputs, drawn, int(num_classes), bool(remove_hits))
 
 

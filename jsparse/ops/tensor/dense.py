@@ -24,6 +24,7 @@ from jsparse._core.checks import (
     as_sparse,
     is_any_sparse,
 )
+from jsparse._core.dimensions import exceeds
 from jsparse._core.failures import OnError
 from jsparse._core.host import converted, is_on_host, on_host, xp
 from jsparse._core.indexing import (
@@ -78,7 +79,7 @@ def to_dense(
     if isinstance(sp_input, IndexedSlices):
         terms = padded_terms(require_sums_fit(sp_input, "sp_input")._terms)
         return _terms_to_dense(terms, default_value, sp_input.shape[0])
-    if math.prod(require_sums_fit(sp_input, "sp_input").shape) > _LARGEST_ON_HOST:
+    if exceeds(math.prod(require_sums_fit(sp_input, "sp_input").shape), _LARGEST_ON_HOST):
         return _to_dense(*padded(sp_input), default_value)
     return _to_dense_on_host(sp_input, default_value)
 
@@ -187,9 +188,9 @@ def _from_dense(dense: Array, capacity: int) -> SparseTensor:
     # At rank 0 no slot can be padding, so the spare ones hold zeros.
     flat = dense.ravel()
     positions = true_positions(flat != xp.zeros((), dense.dtype), capacity)
-    strides = [max(1, math.prod(dense.shape[axis + 1 :])) for axis in range(dense.ndim)]
-    lengths = np.maximum(np.array([dense.shape], np.int32), 1)
-    indices = positions[:, None] // np.array([strides], np.int32) % lengths
+    strides = [math.prod(dense.shape[axis + 1 :]) for axis in range(dense.ndim)]
+    steps, lengths = (xp.maximum(xp.array([x], np.int32), 1) for x in (strides, dense.shape))
+    indices = positions[:, None] // steps % lengths
     indices = xp.where(positions[:, None] >= 0, indices, PADDING)
     values = take_rows(flat, positions) if is_on_host() else gather_rows(flat, positions)
     return SparseTensor._unchecked(indices, values, dense.shape)

@@ -18,6 +18,7 @@ from jsparse._core.checks import (
     require_rank,
     require_real,
 )
+from jsparse._core.dimensions import exceeds
 from jsparse._core.failures import OnError
 from jsparse._core.indexing import (
     PADDING,
@@ -290,7 +291,7 @@ def _reduce(
 def _to_array(
     tensor: SparseTensor, kind: str, kept: Axes, shape: Shape, fill: Array | None
 ) -> Array:
-    if math.prod(shape) > MOST_SLOTS:
+    if exceeds(math.prod(shape), MOST_SLOTS):
         return to_dense(_to_tensor(tensor, kind, kept, shape)[0], fill)
     dense, has_terms = _flat_result(tensor, kind, kept)
     return (dense if fill is None else jnp.where(has_terms, dense, fill)).reshape(shape)
@@ -302,7 +303,7 @@ def _to_array(
 def _to_tensor(
     tensor: SparseTensor, kind: str, kept: Axes, shape: Shape
 ) -> tuple[SparseTensor, Array]:
-    if math.prod(shape) <= max(1, tensor.capacity):  # No larger than the input, and needs no sort.
+    if exceeds(tensor.capacity + 1, math.prod(shape)) or math.prod(shape) == 1:  # It needs no sort.
         dense, has_terms = _flat_result(tensor, kind, kept)
         coordinates = all_coordinates(shape).astype(tensor.indices.dtype)
         return compact(SparseTensor._unchecked(coordinates, dense, shape), has_terms)
@@ -313,7 +314,7 @@ def _to_tensor(
         return sum_duplicates(terms)
     groups = group(terms.indices, shape)
     values = take_rows(terms.values, groups.order)
-    extremes = segment_extreme(values, groups.numbers, len(values), kind == "max", 0)
+    extremes = segment_extreme(values, groups.numbers, values.shape[0], kind == "max", 0)
     return SparseTensor._unchecked(groups.distinct_keys(), extremes, shape), groups.size
 
 
@@ -333,7 +334,7 @@ def _flat_result(tensor: SparseTensor, kind: str, kept: Axes) -> tuple[Array, Ar
     rest = project(tensor, kept)
     places = jnp.where(is_first, flatten_coordinates(rest.indices, rest.shape), PADDING)
     size = math.prod(rest.shape)
-    has_terms = sum_by_row(jnp.ones(len(places), np.float32), places, size) > 0
+    has_terms = sum_by_row(jnp.ones(places.shape[0], np.float32), places, size) > 0
     return segment_extreme(values, places, size, kind == "max", 0), has_terms
 
 
@@ -357,7 +358,7 @@ def softmax(sp_input: SparseTensor) -> SparseTensor:
 def _softmax(tensor: SparseTensor) -> Array:
     values, is_first = sum_in_place(widened(tensor))
     rows, shape = tensor.indices[:, :-1], tensor.shape[:-1]
-    if (count := math.prod(shape)) <= tensor.capacity:
+    if not exceeds(count := math.prod(shape), tensor.capacity):
         ids = flatten_coordinates(rows, shape)
     else:
         ids, count = group(rows, shape).numbers_by_slot(), tensor.capacity
