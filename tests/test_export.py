@@ -49,7 +49,7 @@ def inputs(rng, batch, capacity, length, height=HEIGHT):
     return {
         "table": random_values(rng, (height, WIDTH)),
         "padded": rng.integers(-1, HEIGHT, (batch, length), np.int32),
-        "indices": slots.indices,
+        "indices": jnp.where(slots.entry_mask()[:, None], slots.indices, -1),  # For any shape.
         "ids": rng.integers(-1, HEIGHT, capacity, np.int32),
         "weights": slots.values,
         "data": random_values(rng, (capacity, WIDTH)),

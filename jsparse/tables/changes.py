@@ -227,7 +227,7 @@ def _set(marks: list[Array], _: list[Array], rows: Array) -> list[Array]:
 
 def _like(model: Array, values: PyTree) -> Array:
     """Placed as `model` is, so that the step does not compile again."""
-    return jnp.full_like(model, np.array(values, model.dtype).reshape(model.shape))
+    return jnp.zeros_like(model) + np.array(values, model.dtype).reshape(model.shape)
 
 
 def _random_words() -> list[int]:
