@@ -143,7 +143,7 @@ def delta_rows(folder: Path, bits: int | None) -> Iterator[Row]:
 
 
 def recording_rows() -> Iterator[Row]:
-    """Both steps train one table, since where a table lies in memory moves its time by a tenth."""
+    """Both steps train one table, and take many turns: the difference is smaller than the noise."""
 
     @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
     def step(table: Any, state: Any, changes: Changes | None, bags: Any, targets: Any) -> Any:
@@ -164,7 +164,7 @@ def recording_rows() -> Iterator[Row]:
         return table, changes, loss
 
     contenders = {"jsparse": lambda: run(True), "without it": lambda: run(False)}
-    yield Row("Adagrad step with `record`", race(contenders, 21), is_cost=True)
+    yield Row("Adagrad step with `record`", race(contenders, 101), is_cost=True)
 
 
 def all_rows(only: str, folder: Path) -> Iterator[Row]:
