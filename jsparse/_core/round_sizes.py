@@ -120,7 +120,7 @@ def _padded(tensor: SparseTensor, any_shape: bool) -> SparseTensor:
         shape = tuple(round_size(length, 2 ** (24 // tensor.ndim)) for length in tensor.shape)
         tensor = SparseTensor._unchecked(indices, tensor.values, shape)
     tensor = _resized(tensor, round_size(tensor.capacity), resized_on_host)
-    return tensor if device is None else jax.device_put(tensor, device)
+    return jax.device_put(tensor, device)  # `jax.transfer_guard` may forbid `jit` to do this.
 
 
 def _resized(tensor: SparseTensor, slots: int, resize: Callable[..., Any]) -> SparseTensor:

@@ -203,3 +203,10 @@ def test_operands_and_results_can_be_donated(rng):
 def test_a_weak_type_stays_weak():
     a = SparseTensor([[0], [1]], jnp.full(2, 1.0), (2,))
     assert (-a * jnp.ones(2, jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def test_padding_on_the_host_is_no_implicit_transfer():
+    a, x = jsparse.SparseTensor([[1, 0], [1, 0]], [1.0, 2.0], (2, 2)), jnp.ones(2)
+    with jax.transfer_guard("disallow"):
+        results = jsparse.coalesce(a).values, a @ x, (a + a.T).values, a[1:].values
+    assert [x.tolist() for x in results] == [[3], [0, 3], [3, 3], [1, 2]]

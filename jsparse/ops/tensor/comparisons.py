@@ -26,7 +26,7 @@ from jsparse.ops.tensor.ordering import sum_duplicates
 
 Relation = Callable[[Any, Any], Any]
 
-# A comparison that zeros satisfy takes a slot for nearly every position, but no more than this.
+# `==`, `<=` and `>=` of two tensors take a slot for nearly every position, but no more than this.
 _MOST_POSITIONS = 2**24
 _OPPOSITES = "Use the opposite comparison, such as != for ==, or compare jsparse.to_dense(tensor)."
 
@@ -62,10 +62,10 @@ def comparison(relation: Relation) -> Callable[[SparseTensor, Any], SparseTensor
             return _with_traced_scalar(relation, tensor, other)
         if not holds_at_zeros:
             return _sparsely(relation, tensor, other)
-        if math.prod(tensor.shape) > _MOST_POSITIONS:
+        if not isinstance(other, SparseTensor) or math.prod(tensor.shape) > _MOST_POSITIONS:
             raise ValueError(
                 f"Zeros satisfy this comparison, so it is true at most of the positions of shape "
-                f"{tensor.shape}, which are too many for a SparseTensor. {_OPPOSITES}"
+                f"{tensor.shape}, and its result would be dense. {_OPPOSITES}"
             )
         return from_dense(_densely(relation, tensor, other))
 

@@ -17,7 +17,9 @@ def test_comparisons_match_numpy(rng):
     a, b = (messy_tensor(rng, (4, 5), dtype=np.int32) for _ in range(2))
 
     def compare(a, b, dense):
-        return [[relation(a, b), relation(a, 1), relation(dense, a)] for relation in RELATIONS]
+        scalars = [next(x for x in (0, 1, -1) if not relation(0, x)) for relation in RELATIONS]
+        pairs = zip(RELATIONS, scalars, strict=True)
+        return [[relation(a, b), relation(a, x), relation(dense, a)] for relation, x in pairs]
 
     x, y = dense_of(a), dense_of(b)
     for ours, theirs in zip(jax.jit(compare)(a, b, y), compare(x, y, y), strict=True):
@@ -42,8 +44,9 @@ def test_what_would_pass_for_true_or_fill_memory_is_refused():
     a = SparseTensor([[0]], [2.0], (2**30,))
     with pytest.raises(ValueError, match="ambiguous"):
         bool(a.with_values([True]))
-    with pytest.raises(ValueError, match="opposite comparison"):
-        operator.eq(a, 0)
+    for left, right in [(a, a), (jsparse.eye(2), 0)]:
+        with pytest.raises(ValueError, match=r"would be dense\. Use the opposite comparison"):
+            operator.eq(left, right)
     with pytest.raises(Exception, match="Zeros satisfy the comparison with the traced scalar -1"):
         jax.block_until_ready(jax.jit(operator.gt)(a, -1.0))
     with pytest.raises(TypeError, match="IndexedSlices cannot be compared"):
