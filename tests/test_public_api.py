@@ -66,6 +66,7 @@ def describe_class(name, cls):
     yield name + ("" if cls.__name__ in WITHOUT_CONSTRUCTOR else describe_call(constructor))
     for member in sorted({member for base in own for member in vars(base)}):
         is_hidden = member.startswith(("_", "tree_")) and not OPERATOR.fullmatch(member)
+        is_hidden |= member in ("read_rows", "sum_rows", "update_rows")  # The private `Table`.
         value = inspect.getattr_static(cls, member)
         if not is_hidden and isinstance(value, property):
             yield f"{name}.{member}"
