@@ -101,6 +101,16 @@ def test_keyed_step(rng):
     assert not program.callbacks() and max(program.sort_operands(), default=0) <= 2
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_lookup(bits, kernels):
+    table = jax.ShapeDtypeStruct((HEIGHT, WIDTH), np.float32)
+    small = jax.eval_shape(functools.partial(jsparse.tables.quantize, bits=bits), table)
+    ids = jax.ShapeDtypeStruct((4096, BAG_LENGTH), np.int32)
+    program = Program(jsparse.embedding_lookup_sparse, small, ids)
+    assert program.memory.temp_size_in_bytes < 3 * ids.size * WIDTH * 4
+    assert not program.callbacks() and not program.loops_of_unknown_length()
+
+
 def test_the_checks_see_what_they_look_for():
     def wasteful(table, ids):
         ids = jax.lax.while_loop(lambda x: x[0] > 0, lambda x: x - 1, ids)

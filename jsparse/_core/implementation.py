@@ -8,7 +8,7 @@ import jax
 
 Implementation = Literal["xla", "native", "pallas"]
 
-_VARIABLE = "JSPARSE_IMPLEMENTATION"
+VARIABLE = "JSPARSE_IMPLEMENTATION"
 # Part of the key of every `jit` cache, so that a change of choice traces again.
 _forced = jax.make_user_context(None)
 
@@ -35,7 +35,7 @@ def use_implementation(
 
 def requested_implementation() -> str | None:
     """The choice that the user forced, if any."""
-    return _forced.value or _validate(os.environ.get(_VARIABLE) or None, _VARIABLE)
+    return _forced.value or _validate(os.environ.get(VARIABLE) or None, VARIABLE)
 
 
 def _validate(implementation: str | None, name: str) -> str | None:

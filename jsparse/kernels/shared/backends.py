@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.resources
+import os
 import warnings
 from collections.abc import Sequence
 
@@ -12,13 +13,14 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import AnyArray
-from jsparse._core.implementation import requested_implementation
+from jsparse._core.implementation import VARIABLE, requested_implementation
 from jsparse._core.late_imports import when_imported
 from jsparse.kernels.shared.plugins import describe_mismatches
 
 # The platforms that have native kernels, with XLA's names for them.
 NATIVE_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 NATIVE_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
+_NEWEST_TRIED_JAX = (0, 12)
 
 # Every handler of the CPU's library. CUDA's has the first few.
 HANDLERS = (
@@ -64,7 +66,7 @@ def _register(library: ctypes.CDLL, platform: str, kernel: str) -> str:
     return target
 
 
-def _register_all(_: object) -> None:
+def _register_all(_: object = None) -> None:
     """A serialised executable or export calls handlers that this process has never lowered."""
     for platform in NATIVE_PLATFORMS:
         if not isinstance(library := _load(platform), str):
@@ -72,9 +74,11 @@ def _register_all(_: object) -> None:
                 _register(library, platform, kernel)
 
 
-# Not at our own import: a handler that XLA refuses would then fail every program's first JAX call.
+# Nothing tells us when an export is deserialised, so this is done at our own import. But a handler
+# that XLA refuses then fails the program's first JAX call, so only for a jaxlib that takes them.
+if jax.__version_info__[:2] <= _NEWEST_TRIED_JAX and os.environ.get(VARIABLE) != "xla":
+    _register_all()
 when_imported("jax.experimental.serialize_executable", _register_all)
-when_imported("flatbuffers", _register_all)  # `jax.export.deserialize` imports it.
 
 
 def native_call_checks() -> list[jax.export.DisabledSafetyCheck]:

@@ -7,10 +7,12 @@ import ctypes
 import functools
 import gc
 import os
+from unittest import mock
 
-import jsparse  # noqa: F401  (It defines the kernels.)
-from jsparse.kernels.shared import backends
-from jsparse.kernels.shared.kernel import Kernel
+# Importing jsparse defines the kernels. The variable keeps it from registering the CPU's own.
+with mock.patch.dict(os.environ, JSPARSE_IMPLEMENTATION="xla"):
+    from jsparse.kernels.shared import backends
+    from jsparse.kernels.shared.kernel import Kernel
 
 
 def _as_if_on_cuda(native, platform, *operands, **params):
