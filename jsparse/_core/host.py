@@ -65,12 +65,17 @@ def suits_host(leaves: Iterable[object]) -> bool:
     return jax.sharding.get_abstract_mesh().empty and all(
         not isinstance(x, jax.core.Tracer)
         and isinstance(x.dtype, np.dtype)
-        and isinstance(x.sharding, jax.sharding.SingleDeviceSharding)
+        and _is_on_one_device(x.sharding)
         and not x.weak_type
         and (x.size <= _MOST_FETCHED or next(iter(x.devices())).platform == "cpu")
         for x in leaves
         if isinstance(x, Array)
     )
+
+
+def _is_on_one_device(sharding: jax.sharding.Sharding) -> bool:
+    """And on no mesh. Newer JAX deprecates the name of the class that says so."""
+    return sharding.num_devices == 1 and not getattr(getattr(sharding, "mesh", None), "shape", ())
 
 
 def committed_device(leaves: Iterable[object]) -> jax.sharding.Sharding | None:

@@ -235,7 +235,7 @@ def test_a_matrix_that_is_built_under_jit_keeps_a_concrete_pattern(rng):
 def test_compressed_arrays(rng, shape):
     a, expected = draw(rng, shape, 9)
     for convert, x in [(a.from_csr, expected.tocsr()), (a.from_csc, expected.tocsc())]:
-        spare = np.append(x.data, np.nan), np.append(x.indices, 99), x.indptr
+        spare = np.append(x.data, np.float32(np.nan)), np.append(x.indices, np.int32(99)), x.indptr
         assert_same(convert(*spare, shape), expected)
     csr = a.to_bcsr()
     parts = (np.asarray(x) for x in (csr.data, csr.indices, csr.indptr))
