@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 # To fetch more elements than this from an accelerator on each call costs more than to compile.
 _MOST_FETCHED = 2**20
 # XLA reads an array in place if it starts at a multiple of this many bytes.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _NUMPY_TYPES = (np.ndarray, np.generic)
 
 with jax.core.eval_context():
@@ -168,8 +168,8 @@ def to_device(x: np.ndarray) -> Array:
 
 
 def _aligned(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 @on_host

@@ -17,8 +17,8 @@ import numpy as np
 
 from jsparse._core.aliases import Shape
 from jsparse._core.extras import require
+from jsparse._core.host import ALIGNMENT
 from jsparse.io.files import FilePath, replacing
-from jsparse.ops.embedding.table import ALIGNMENT
 
 _DTYPES = {
     **{f"{kind.upper()}{8 * n}": np.dtype(f"<{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},

@@ -20,6 +20,7 @@ from jsparse._core.aliases import AnyArray, PyTree, Shape
 from jsparse._core.dependencies import is_widened_in_loops
 from jsparse._core.indexing import PADDING, is_concrete
 from jsparse._core.mesh import whole
+from jsparse._core.round_sizes import FEW_ROWS, round_size
 from jsparse.kernels.products.kernel import gather_rows
 from jsparse.kernels.quantized.layout import Layout
 from jsparse.tables.key_shards import KeyState
@@ -29,8 +30,7 @@ from jsparse.tables.stacks import Stack, Stacked, Tables
 from jsparse.tables.table_keys import TableKeys, on_own_rows, overwritten
 
 Path: TypeAlias = Sequence[str | int]
-# Few lengths of pieces compile, and none takes much memory.
-_FEWEST_ROWS, _MOST_NUMBERS = 256, 2**21
+_MOST_NUMBERS = 2**21  # In a piece.
 
 
 def is_unit(node: object) -> bool:
@@ -180,8 +180,7 @@ def _checked(table: PyTree, name: str) -> AnyArray | QuantizedTable:
 
 def _padded_pieces(ids: np.ndarray | range, width: int) -> Iterator[tuple[np.ndarray, int]]:
     """Pieces of one length, each with the number of its ids. The last id fills the rest."""
-    wanted = max(1 << (len(ids) - 1).bit_length(), _FEWEST_ROWS)
-    length = min(wanted, max(1, _MOST_NUMBERS // max(width, 1)))
+    length = min(round_size(len(ids), FEW_ROWS), max(1, _MOST_NUMBERS // max(width, 1)))
     for start in range(0, len(ids), length):
         own = ids[start : start + length]
         piece = np.arange(own.start, own.stop) if isinstance(own, range) else own.astype(np.int64)

@@ -13,6 +13,7 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape
 from jsparse._core.checks import as_dense
+from jsparse._core.host import ALIGNMENT
 from jsparse._core.indexing import PADDING, in_range, is_narrow_integer, summable_as
 from jsparse._core.known_patterns import is_under_jit
 from jsparse._core.slices import IndexedSlices
@@ -22,9 +23,6 @@ from jsparse.kernels.products.kernel import gather_rows, spmm
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.row_update.kernel import update_rows
 from jsparse.kernels.row_update.rule import RowUpdate, update_all_rows
-
-# XLA on a CPU reads an array where it is only if it starts at a multiple of this.
-ALIGNMENT = 64
 
 
 @runtime_checkable
