@@ -114,7 +114,7 @@ from jsparse.ops.tensor import sets
 
 _released.attach_old_names()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Candidates",
