@@ -17,27 +17,27 @@ plugins:
             docstring_options:
               warn_missing_types: false
 nav:
-  - index.md
-  - capacity.md
-  - tensors.md
-  - gradients.md
-  - optax.md
-  - optimisers.md
-  - flax.md
-  - explain.md
-  - keras.md
-  - tables.md
-  - keys.md
-  - sampling.md
-  - sharding.md
-  - serving.md
-  - input.md
-  - graphs.md
-  - linear-algebra.md
-  - scipy.md
-  - tensorflow.md
-  - examples.md
-  - hardware.md
-  - benchmarks.md
-  - reference.md
-  - architecture.md
+  - Getting started:
+      - index.md
+      - moving.md
+  - Embedding tables:
+      - lookups.md
+      - keys.md
+      - layers.md
+      - gradients.md
+      - optimisers.md
+      - tables.md
+      - serving.md
+  - Graphs, matrices and data:
+      - graphs.md
+      - tensors.md
+      - linear-algebra.md
+      - files.md
+  - Looking things up:
+      - other-libraries.md
+      - examples.md
+      - hardware.md
+      - benchmarks.md
+      - reference.md
+  - For maintainers:
+      - architecture.md

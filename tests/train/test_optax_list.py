@@ -17,7 +17,7 @@ from train.optimizers import dense_step, messy_slices, only_rows, touched
 
 pytestmark = [pytest.mark.promotes, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
-PAGE = (Path(__file__).parents[2] / "docs" / "optax.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "optimisers.md").read_text("utf-8")
 LISTED = {
     name: way
     for way, names in re.findall(r"^\| (in the kernel|in XLA|refused) \|(.*)", PAGE, re.MULTILINE)
