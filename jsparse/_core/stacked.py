@@ -60,11 +60,11 @@ class StackedTensor(SparseTensor):
         return math.prod(self._examples._index_leaf.shape[:-1])
 
     def with_values(self, new_values: ArrayLike, *, on_host: bool = False) -> Self:
-        values = self.joined().with_values(new_values, on_host=on_host).values
+        values = self._joined().with_values(new_values, on_host=on_host).values
         values = values.reshape(self._examples._index_leaf.shape[:-1])
         return type(self)(self._examples.with_values(values, on_host=on_host), self._leading)
 
-    def joined(self) -> SparseTensor:
+    def _joined(self) -> SparseTensor:
         """The ordinary tensor with these slots."""
         return SparseTensor._unchecked(self.indices, self.values, self.shape)
 
@@ -72,7 +72,7 @@ class StackedTensor(SparseTensor):
         is_whole = self._has_coordinates and all(
             isinstance(x, Array) for x in self.tree_flatten()[0][:2]
         )
-        return repr(self.joined() if is_whole else self._examples)
+        return repr(self._joined() if is_whole else self._examples)
 
     def tree_flatten(self) -> tuple[tuple[PyTree, ...], Shape]:
         (indices, values, _), shape = self._examples.tree_flatten()

@@ -38,9 +38,8 @@ from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
 from jsparse.ops.embedding.segments import segment_max, segment_mean, segment_min, segment_sum
 from jsparse.ops.linalg.adjacency import with_self_loops
+from jsparse.ops.linalg.messages import Reduction
 from jsparse.ops.tensor.slots import relocate
-
-Reduce = Literal["max", "min", "mean", "sum"]
 
 
 def as_adjacency(a: SparseTensor, name: str = "a") -> SparseTensor:
@@ -69,8 +68,8 @@ def as_square_adjacency(a: SparseTensor, name: str = "a") -> SparseTensor:
 def from_edge_index(
     edge_index: ArrayLike,
     edge_weight: ArrayLike | None = None,
-    num_nodes: int | Sequence[int] | None = None,
     *,
+    num_nodes: int | Sequence[int] | None = None,
     on_host: bool = False,
 ) -> SparseTensor:
     """The matrix of a graph in PyG's form, such that `a @ x` sums the messages that a node gets.
@@ -133,14 +132,14 @@ def _sides(num_nodes: int | Sequence[int] | None, edges: AnyArray | None) -> tup
     return sizes
 
 
-def add_self_loops(a: SparseTensor, fill_value: Scalar = 1) -> SparseTensor:
+def add_self_loops(a: SparseTensor, *, fill_value: Scalar = 1) -> SparseTensor:
     """Appends a slot for each node, with an edge of weight `fill_value` from it to itself.
 
     As in PyG, loops that are there already stay. For just one a node, call `remove_self_loops`
     first.
 
     Examples:
-        >>> jsparse.graph.add_self_loops(jsparse.graph.from_edge_index([[0], [1]]), 2.0)
+        >>> jsparse.graph.add_self_loops(jsparse.graph.from_edge_index([[0], [1]]), fill_value=2)
         SparseTensor(float32[2, 2], capacity=3, {(1, 0): 1.0, (0, 0): 2.0, (1, 1): 2.0})
     """
     a = as_square_adjacency(a)
@@ -179,8 +178,8 @@ def _without_loops(a: SparseTensor) -> SparseTensor:
 @overload
 def to_undirected(
     a: SparseTensor,
-    reduce: Reduce = ...,
     *,
+    reduce: Reduction = ...,
     return_order: Literal[False] = ...,
     capacity: int | None = ...,
     on_error: OnError = ...,
@@ -188,16 +187,16 @@ def to_undirected(
 @overload
 def to_undirected(
     a: SparseTensor,
-    reduce: Reduce = ...,
     *,
+    reduce: Reduction = ...,
     return_order: Literal[True],
     capacity: int | None = ...,
     on_error: OnError = ...,
 ) -> tuple[SparseTensor, AnyArray]: ...
 def to_undirected(
     a: SparseTensor,
-    reduce: Reduce = "max",
     *,
+    reduce: Reduction = "max",
     return_order: bool = False,
     capacity: int | None = None,
     on_error: OnError = "raise",
@@ -221,7 +220,7 @@ def to_undirected(
         >>> jsparse.graph.to_undirected(jsparse.graph.from_edge_index([[0, 1, 1], [1, 0, 2]]))
         SparseTensor(float32[3, 3], capacity=4, {(0, 1): 1.0, (1, 0): 1.0, ...})
     """
-    require_choice(reduce, get_args(Reduce), "reduce")
+    require_choice(reduce, get_args(Reduction), "reduce")
     a = as_square_adjacency(a)
     if reduce in ("max", "min"):
         require_real(a, "a")
@@ -243,7 +242,7 @@ def _resized_order(order: Array, capacity: int) -> Array:
 @at_round_sizes("entries", any_shape=True)
 @keeps_patterns
 @functools.partial(jax.jit, static_argnames="reduce")
-def _undirected(a: SparseTensor, reduce: Reduce) -> tuple[SparseTensor, Array, Array]:
+def _undirected(a: SparseTensor, reduce: Reduction) -> tuple[SparseTensor, Array, Array]:
     groups = group(jnp.concatenate([a.indices, a.indices[:, ::-1]]), a.shape)
     firsts = groups.first_slots()
     combine = {"max": segment_max, "min": segment_min, "mean": segment_mean, "sum": segment_sum}
@@ -253,7 +252,7 @@ def _undirected(a: SparseTensor, reduce: Reduce) -> tuple[SparseTensor, Array, A
     return SparseTensor._unchecked(groups.distinct_keys(), values, a.shape), order, groups.size
 
 
-def _undirected_on_host(a: SparseTensor, reduce: Reduce) -> tuple[SparseTensor, AnyArray]:
+def _undirected_on_host(a: SparseTensor, reduce: Reduction) -> tuple[SparseTensor, AnyArray]:
     slots = np.flatnonzero(a.entry_mask()).astype(np.int32)
     indices = np.concatenate([a.indices[slots], a.indices[slots, ::-1]])
     order = np.lexsort(indices.T[::-1])

@@ -29,11 +29,14 @@ OnBadWeight = Literal["raise", "drop"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PreparedWeights:
-    """What `prepare_weights` returns: a pytree of two float32 a slot."""
+    """Edge weights in the form that sampling reads, as `prepare_weights` returns them.
 
-    trees: Array
+    It is a pytree, so it can be an argument of a jitted step. It takes 8 bytes for each slot.
+    """
+
+    _trees: Array
     # Enough about the graph to notice that another one, or its transpose, is being sampled.
-    graph: str = dataclasses.field(metadata={"static": True})
+    _graph: str = dataclasses.field(metadata={"static": True})
 
 
 def prepare_weights(
@@ -106,13 +109,13 @@ def _checked_trees(a: SparseTensor, weights: PreparedWeights | ArrayLike | None)
         _warn_if_traced(
             (a.indices, weights), "`weights` is an array", "jsparse.graph.prepare_weights"
         )
-        return prepare_weights(a, weights).trees
-    if weights.graph != _describe_graph(a):
+        return prepare_weights(a, weights)._trees
+    if weights._graph != _describe_graph(a):
         raise ValueError(
-            f"`weights` was prepared for {weights.graph}, but `a` is {_describe_graph(a)}. Call "
+            f"`weights` was prepared for {weights._graph}, but `a` is {_describe_graph(a)}. Call "
             "prepare_weights on the matrix that is sampled."
         )
-    return weights.trees
+    return weights._trees
 
 
 def _compressed(a: SparseTensor) -> CompressedRows:

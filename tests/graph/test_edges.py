@@ -25,20 +25,20 @@ def test_messages_flow_from_the_first_row_to_the_second():
     a = graph.from_edge_index(edge_index, weights)
     assert (a @ x).tolist() == [4000, 1, 50, 0]
     np.testing.assert_array_equal(a.indices[:, ::-1].T, edge_index)
-    traced = jax.jit(lambda edges: graph.from_edge_index(edges, weights, 4) @ x)
+    traced = jax.jit(lambda edges: graph.from_edge_index(edges, weights, num_nodes=4) @ x)
     assert traced(edge_index).tolist() == [4000, 1, 50, 0]
 
 
 def test_shapes():
-    assert graph.from_edge_index([[4, -1], [1, 0]], None, (6, 2)).shape == (2, 6)
+    assert graph.from_edge_index([[4, -1], [1, 0]], num_nodes=(6, 2)).shape == (2, 6)
     assert graph.from_edge_index(np.uint8([[255], [0]])).shape == (256, 256)
-    assert graph.from_edge_index(np.transpose([]), None, 3).capacity == 0
+    assert graph.from_edge_index(np.transpose([]), num_nodes=3).capacity == 0
     assert graph.from_edge_index([[], []]).shape == (0, 0)
 
 
 def test_concrete_edges_stay_concrete_under_jit():
     def solved(weights):
-        a = graph.add_self_loops(graph.from_edge_index([[0, 1], [1, 1]], weights), 2.0)
+        a = graph.add_self_loops(graph.from_edge_index([[0, 1], [1, 1]], weights), fill_value=2.0)
         both = graph.to_undirected(graph.remove_self_loops(a))
         return np.asarray(both.indices)
 
@@ -51,13 +51,16 @@ def test_concrete_edges_stay_concrete_under_jit():
         (lambda: graph.from_edge_index([[0, 1], [1, 2], [2, 0]]), "transpose"),
         (lambda: graph.from_edge_index([[0.0], [1.0]]), "integers"),
         (lambda: graph.from_edge_index([[0], [2**32]]), "does not fit"),
-        (lambda: graph.from_edge_index(jnp.array([[0], [3]]), None, 3), "the target 3"),
+        (lambda: graph.from_edge_index(jnp.array([[0], [3]]), num_nodes=3), "the target 3"),
         (lambda: graph.from_edge_index([[0], [1]], [[1.0, 2.0]]), "one number an edge"),
         (lambda: jax.jit(graph.from_edge_index)(np.ones((2, 1), int)), "Pass num_nodes"),
         (lambda: graph.to_undirected(jsparse.eye(2, 3)), "square"),
-        (lambda: graph.to_undirected(jsparse.eye(2), "add"), "one of"),
+        (lambda: graph.to_undirected(jsparse.eye(2), reduce="add"), "one of"),
         (lambda: graph.to_undirected(jsparse.eye(2), capacity=1), "capacity=2"),
-        (lambda: graph.add_self_loops(jsparse.eye(2, dtype=np.int32), 0.5), "cannot hold"),
+        (
+            lambda: graph.add_self_loops(jsparse.eye(2, dtype=np.int32), fill_value=0.5),
+            "cannot hold",
+        ),
     ],
 )
 def test_refusals(call, message):
@@ -66,7 +69,11 @@ def test_refusals(call, message):
 
 
 def test_self_loops(a):
-    dense, looped, plain = dense_of(a), graph.add_self_loops(a, 3.0), graph.remove_self_loops(a)
+    dense, looped, plain = (
+        dense_of(a),
+        graph.add_self_loops(a, fill_value=3.0),
+        graph.remove_self_loops(a),
+    )
     assert_close(looped, dense + 3 * np.eye(5))
     assert_close(plain, dense * (1 - np.eye(5)))
     np.testing.assert_array_equal(looped.indices[: a.capacity], a.indices)
@@ -78,7 +85,7 @@ def test_self_loops(a):
 def test_to_undirected(a, reduce):
     entries = entries_of(a)
     entries += [(at[::-1], x) for at, x in entries]
-    result, order = graph.to_undirected(a, reduce, return_order=True)
+    result, order = graph.to_undirected(a, reduce=reduce, return_order=True)
     assert_coalesced(result, stored(a) | stored(a).T)
     assert result.capacity == len(order) == len(entries_of(result))
     slots = list(map(tuple, a.indices.tolist()))
@@ -94,7 +101,7 @@ def test_to_undirected_under_jit_and_grad(rng):
     @jax.grad
     def gradient(values):
         return (
-            jsparse.to_dense(graph.to_undirected(a.with_values(values), "sum")) * cotangent
+            jsparse.to_dense(graph.to_undirected(a.with_values(values), reduce="sum")) * cotangent
         ).sum()
 
     expected = (cotangent + cotangent.T)[*np.clip(a.indices, 0, 4).T]
@@ -108,14 +115,16 @@ def test_to_undirected_under_jit_and_grad(rng):
 @pytest.mark.parametrize("on_host", [False, True])
 def test_narrow_weights(dtype, reduce, expected, on_host):
     a = graph.from_edge_index([[0, 1], [1, 0]], np.full(2, 100).astype(dtype), on_host=on_host)
-    result = graph.to_undirected(a, reduce)
+    result = graph.to_undirected(a, reduce=reduce)
     assert result.dtype == expected.dtype and result.values.tolist() == [expected] * 2
 
 
 @pytest.mark.parametrize("on_host", [False, True])
 def test_graphs_of_new_sizes_compile_nothing(rng, on_host):
     def make(size):
-        a = graph.from_edge_index(rng.integers(0, 9, (2, size)), None, 9 + size, on_host=on_host)
+        a = graph.from_edge_index(
+            rng.integers(0, 9, (2, size)), num_nodes=9 + size, on_host=on_host
+        )
         a, order = graph.to_undirected(a, return_order=True)
         return graph.add_self_loops(graph.remove_self_loops(a)), order
 

@@ -153,7 +153,7 @@ def test_with_all_neighbours_the_layers_are_those_of_the_whole_graph(a, rng, imp
 def test_a_step_holds_nothing_of_the_size_of_the_graph(implementation):
     size, optimizer = 10**7, jsparse.train.adam(0.1)
     edges = jax.ShapeDtypeStruct((2, 10 * size), np.int32)
-    a = jax.eval_shape(lambda x: jsparse.prepare(graph.from_edge_index(x, None, size)), edges)
+    a = jax.eval_shape(lambda x: jsparse.prepare(graph.from_edge_index(x, num_nodes=size)), edges)
     weights = jax.eval_shape(graph.prepare_weights, a)
     table = jax.ShapeDtypeStruct((size, 4), np.float32)
 
@@ -220,7 +220,7 @@ def test_64_bit_ids_and_values(x64, implementation):
 
 @pytest.mark.parametrize(("edges", "nodes", "fanout"), [(0, [1], 2), (1, [], 2), (1, [1], 0)])
 def test_empty_samples(implementation, edges, nodes, fanout):
-    a = jsparse.prepare(graph.from_edge_index(np.ones((2, edges), np.int32), None, 2))
+    a = jsparse.prepare(graph.from_edge_index(np.ones((2, edges), np.int32), num_nodes=2))
     sample = graph.sample_layers(KEY, a, nodes, [fanout], weights=a.values if edges else None)
     assert [x for x in sample.nodes.tolist() if x >= 0] == nodes
     assert sample.adjacencies[0].capacity == len(nodes) * fanout

@@ -60,7 +60,7 @@ def map_fn(
     if size < elems.capacity:
         results = guard(results, longest > size, on_error, message, longest)
     return jax.tree.map(
-        lambda x: trim(as_stacked(x).joined()) if is_sparse(x) else x, results, is_leaf=is_sparse
+        lambda x: trim(as_stacked(x)._joined()) if is_sparse(x) else x, results, is_leaf=is_sparse
     )
 
 

@@ -119,7 +119,7 @@ def _with_examples_at(axis: int, stacked: StackedTensor, rank: int, mappable: bo
     leading = stacked.ndim - rank
     axes = list(range(leading, stacked.ndim))
     axes[position:position] = range(leading)
-    return transpose(stacked.joined(), axes)
+    return transpose(stacked._joined(), axes)
 
 
 def _new_axis(axis: int, rank: int, mappable: bool) -> int:

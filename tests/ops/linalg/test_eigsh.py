@@ -94,7 +94,7 @@ def test_shifts_below_above_inside_and_on_the_spectrum(rng):
 @pytest.mark.slow
 def test_traced_indices_are_factored_by_lu_or_by_their_analysis(rng, x64, implementation):
     near = jax.jit(
-        lambda a, sigma=0.0, analysis=None: jsparse.eigsh(a, K, None, sigma, analysis=analysis)
+        lambda a, sigma=0.0, analysis=None: jsparse.eigsh(a, K, sigma=sigma, analysis=analysis)
     )
     for dense in awkward_matrices(rng):
         assert_eigenpairs(near(tensor(dense), 0.0), dense, sigma=0)
@@ -121,7 +121,7 @@ def test_a_complex_pencil_and_its_derivatives_match_dense_jax(rng, x64, order, s
         return jnp.append(values.astype(vectors.dtype), vectors * vectors[:1].conj())
 
     def ours(of_a, of_m):
-        return summary(*jsparse.eigsh(a.with_values(of_a), 3, m.with_values(of_m), sigma))
+        return summary(*jsparse.eigsh(a.with_values(of_a), 3, m.with_values(of_m), sigma=sigma))
 
     def theirs(of_a, of_m):
         undo = jnp.linalg.inv(jnp.linalg.cholesky(densify(m.with_values(of_m)))).conj().T

@@ -36,6 +36,7 @@ def eigsh(
     a: SparseTensor,
     k: int = 6,
     M: SparseTensor | None = None,
+    *,
     sigma: ArrayLike | None = None,
     which: Which = "LM",
     v0: ArrayLike | None = None,
@@ -43,7 +44,6 @@ def eigsh(
     maxiter: int | None = None,
     tol: float = 0,
     return_eigenvectors: bool = True,
-    *,
     analysis: CholeskyAnalysis | None = None,
     on_error: OnFailure = "raise",
 ) -> PyTree:
