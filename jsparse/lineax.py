@@ -15,7 +15,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from jsparse._core.checks import as_sparse
-from jsparse._core.indexing import float_dtype
+from jsparse._core.dtypes import float_dtype
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg import diagonal
 from jsparse.ops.tensor.dense import to_dense

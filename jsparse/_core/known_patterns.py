@@ -13,8 +13,7 @@ import numpy as np
 from jsparse._core.aliases import PyTree
 from jsparse._core.host import is_eager
 from jsparse._core.indexing import is_concrete, is_in_shard_map, untraced
-from jsparse._core.strings import is_sparse
-from jsparse._core.tensor import SparseTensor
+from jsparse._core.tensor import SparseTensor, is_sparse
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -22,8 +22,7 @@ from jsparse._core.host import (
 )
 from jsparse._core.indexing import PADDING, all_in_range
 from jsparse._core.slices import RowTerms
-from jsparse._core.strings import is_sparse
-from jsparse._core.tensor import SparseTensor
+from jsparse._core.tensor import SparseTensor, is_sparse
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

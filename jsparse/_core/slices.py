@@ -11,9 +11,10 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree, Scalar, Shape
+from jsparse._core.dimensions import as_shape
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.host import on_host, xp
 from jsparse._core.indexing import (
-    accumulator_dtype,
     along_rows,
     as_array,
     as_indices,
@@ -23,7 +24,7 @@ from jsparse._core.indexing import (
     take_rows,
 )
 from jsparse._core.seals import REMEDY, Contents, resealed, seal, unseal
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.tensor import SparseTensor
 
 _IDS: Contents = "IndexedSlices ids"
 

@@ -10,15 +10,10 @@ from jax import Array
 
 from jsparse._core.aliases import PyTree
 from jsparse._core.indexing import is_concrete
-from jsparse._core.tensor import SparseTensor, holds_strings, refuse_strings
+from jsparse._core.tensor import SparseTensor, holds_strings, is_sparse, refuse_strings
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-def is_sparse(x: object) -> TypeGuard[SparseTensor]:
-    """For `is_leaf`."""
-    return isinstance(x, SparseTensor)
 
 
 def is_text(x: object) -> TypeGuard[SparseTensor]:

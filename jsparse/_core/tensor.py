@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeGuard, overload
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +23,10 @@ from jsparse._core.aliases import (
     Shape,
     TorchTensor,
 )
-from jsparse._core.dimensions import as_length, exceeds
+from jsparse._core.dimensions import as_shape, exceeds
 from jsparse._core.host import on_host as _on_host
 from jsparse._core.host import xp
-from jsparse._core.indexing import (
-    PADDING,
-    all_in_range,
-    as_indices,
-    computed_at_once,
-    is_concrete,
-)
+from jsparse._core.indexing import PADDING, all_in_range, as_indices, computed_at_once, is_concrete
 from jsparse._core.jax_sparse import buffers_of_bcoo, entries_of_jax_sparse
 from jsparse._core.keys import KEYS_NEED_ROWS, has_type_of_keys, integers_of_keys
 from jsparse._core.seals import is_sealed, seal, unseal
@@ -525,6 +519,11 @@ class _NotAnArray:
         return f"<{_NEVER_DENSE}>"
 
 
+def is_sparse(x: object) -> TypeGuard[SparseTensor]:
+    """For `is_leaf`."""
+    return isinstance(x, SparseTensor)
+
+
 def refuse_strings() -> NoReturn:
     raise TypeError(
         "A SparseTensor of strings lives on the host, so JAX cannot trace or map it. "
@@ -535,25 +534,6 @@ def refuse_strings() -> NoReturn:
 def holds_strings(values: object) -> bool:
     """Whether these are the host-side values of a tensor of strings."""
     return isinstance(values, np.ndarray) and values.dtype.kind == "O"
-
-
-def as_lengths(shape: Iterable[SupportsIndex], name: str) -> tuple[int, ...]:
-    """A static tuple of integers."""
-    try:
-        return tuple(map(as_length, shape))
-    except TypeError:
-        raise TypeError(
-            f"`{name}` must be a sequence of integers that are known outside jit, but is "
-            f"{shape!r}. Pass a tuple of Python integers."
-        ) from None
-
-
-def as_shape(shape: Iterable[SupportsIndex], name: str = "dense_shape") -> Shape:
-    """A static tuple of lengths."""
-    lengths = as_lengths(shape, name)
-    if any(exceeds(0, length) for length in lengths):
-        raise ValueError(f"`{name}` is {lengths}, but no length may be negative.")
-    return lengths
 
 
 def _check_coordinates(indices: np.ndarray, shape: Shape) -> None:

@@ -11,11 +11,11 @@ from jax import Array
 
 from jsparse._core.aliases import PyTree, TreeDef
 from jsparse._core.dependencies import after
-from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.jaxprs import describe, is_staging, trace, without_dead_code
 from jsparse._core.shadows import stop_shadowing
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms, is_sparse_or_slices
-from jsparse._core.strings import is_sparse
+from jsparse._core.tensor import is_sparse
 from jsparse.autodiff.analysis import Analyses, Analysis
 from jsparse.autodiff.deferral import with_deferred_changes
 from jsparse.autodiff.module_state import call_without_losing_state, without_parameters

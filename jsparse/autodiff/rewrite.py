@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import PyTree, SameTree, Shape
-from jsparse._core.indexing import PADDING, accumulator_dtype, in_range
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import PADDING, in_range
 from jsparse._core.jaxprs import (
     Equation,
     Variable,

@@ -11,15 +11,9 @@ from jax import Array, lax
 
 from jsparse._core.aliases import PyTree, Shape
 from jsparse._core.dependencies import kept_narrow
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.implementation import use_implementation
-from jsparse._core.indexing import (
-    PADDING,
-    accumulator_dtype,
-    along_rows,
-    in_range,
-    read_rows,
-    take_rows,
-)
+from jsparse._core.indexing import PADDING, along_rows, in_range, read_rows, take_rows
 from jsparse._core.jaxprs import Equation, bind, gather_height, takes_whole_rows, type_of
 from jsparse._core.mesh import MeshAxes, explicit_mesh, placed_as, vary_alike
 from jsparse.autodiff.analysis import IDENTITIES, SCALINGS, SPMM, reshapes_rows, scaled_position

@@ -10,10 +10,11 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Scalar
 from jsparse._core.checks import as_dense, as_scalar, as_sparse, require_real
+from jsparse._core.dtypes import accumulator_dtype, float_dtype
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import accumulator_dtype, float_dtype, is_concrete
+from jsparse._core.indexing import is_concrete
 from jsparse._core.tensor import SparseTensor
-from jsparse.kernels.row_update.rounding import scramble
+from jsparse.kernels.shared.hashing import scramble
 from jsparse.kernels.softmax.kernel import row_softmax
 from jsparse.ops.linalg.messages import reduce_messages
 from jsparse.ops.tensor.ordering import pattern_of

@@ -11,11 +11,12 @@ from jax.tree_util import KeyPath
 
 from jsparse._core.aliases import AnyArray, PyTree, Shape, TreeDef
 from jsparse._core.checks import as_size
+from jsparse._core.dimensions import power_of_two
 from jsparse._core.indexing import PADDING, all_in_range
 from jsparse._core.tensor import SparseTensor
 from jsparse.graph.edges import as_square_adjacency
 from jsparse.io.host import host_array, host_tensor, refuse_rounded_integers, require_concrete
-from jsparse.io.padding import is_field, is_tensor, power_of_two, with_padding_rows
+from jsparse.io.padding import is_field, is_tensor, with_padding_rows
 
 # The numbers of nodes and of edges: one pair, or several to choose from.
 Sizes = tuple[int, int] | Sequence[tuple[int, int]]

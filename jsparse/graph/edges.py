@@ -14,24 +14,11 @@ from jax import Array
 
 from jsparse._core.aliases import AnyArray, ArrayLike, Scalar
 from jsparse._core.capacity import fit
-from jsparse._core.checks import (
-    as_size,
-    as_sparse,
-    require_choice,
-    require_held,
-    require_real,
-)
+from jsparse._core.checks import as_size, as_sparse, require_choice, require_held, require_real
+from jsparse._core.dtypes import accumulator_dtype, float_dtype, widened_dtype
 from jsparse._core.failures import OnError
 from jsparse._core.host import on_host, resized_rows, xp
-from jsparse._core.indexing import (
-    PADDING,
-    accumulator_dtype,
-    as_array,
-    as_indices,
-    float_dtype,
-    is_concrete,
-    widened_dtype,
-)
+from jsparse._core.indexing import PADDING, as_array, as_indices, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor

@@ -11,11 +11,12 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_ids, as_size, require_choice
+from jsparse._core.dimensions import as_lengths, as_shape
 from jsparse._core.failures import OnError, guard
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import PADDING, in_range
 from jsparse._core.mesh import whole
-from jsparse._core.tensor import SparseTensor, as_lengths, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse.graph.edges import as_adjacency, as_square_adjacency
 from jsparse.graph.weights import PreparedWeights, rows_to_sample
 from jsparse.kernels.neighbors.draw import Rows, draw_entries

@@ -8,8 +8,9 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_dense, as_sparse, require_real
+from jsparse._core.dtypes import accumulator_dtype, float_dtype
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import accumulator_dtype, float_dtype, is_concrete
+from jsparse._core.indexing import is_concrete
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.scores.kernel import rectified_sums
 from jsparse.ops.tensor.ordering import pattern_of

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.checks import as_dense, require_choice, require_real
+from jsparse._core.dtypes import working_dtype
 from jsparse._core.failures import guard
 from jsparse._core.indexing import computed_at_once, is_concrete
 from jsparse._core.tensor import SparseTensor
@@ -19,7 +20,6 @@ from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.neighbors.draw import Rows
 from jsparse.kernels.neighbors.trees import sum_trees
 from jsparse.kernels.products.compressed import compressed_rows, values_of
-from jsparse.ops.linalg.matrices import working_dtype
 from jsparse.ops.linalg.products import pattern_alone
 from jsparse.ops.tensor.ordering import is_known_sorted, pattern_of
 

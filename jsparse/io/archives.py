@@ -13,8 +13,9 @@ import numpy as np
 
 from jsparse._core.aliases import Shape
 from jsparse._core.checks import require_sparse
+from jsparse._core.dimensions import as_shape
 from jsparse._core.indexing import PADDING, all_in_range, require_fit
-from jsparse._core.tensor import SparseTensor, as_shape, holds_strings
+from jsparse._core.tensor import SparseTensor, holds_strings
 from jsparse.io.files import FilePath, naming, replacing, require_format
 from jsparse.io.host import cut_strings, encoded, require_concrete, scipy_matrix, stored_tensor
 

@@ -9,16 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jsparse._core.aliases import ArrayLike, DTypeLike
+from jsparse._core.dimensions import as_shape
 from jsparse._core.indexing import require_fit
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.example_columns import Column, Place, decode_columns
-from jsparse.io.host import (
-    encoded,
-    exact_array,
-    host_tensor,
-    ragged_tensor,
-    sorted_entries,
-)
+from jsparse.io.host import encoded, exact_array, host_tensor, ragged_tensor, sorted_entries
 from jsparse.io.keys import as_keys
 from jsparse.io.messages import messages
 from jsparse.io.rounding import narrowed, rounded, warn_of_rounded_ids

@@ -10,10 +10,11 @@ from jax.tree_util import KeyPath
 
 from jsparse._core.aliases import PyTree, ScipyMatrix, Shape, TreeDef
 from jsparse._core.checks import as_size, require_choice
+from jsparse._core.dimensions import as_shape, power_of_two
 from jsparse._core.indexing import PADDING
 from jsparse._core.keys import PADDING_WORD, HostKeys
 from jsparse._core.strings import blank_like
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse.io.columns import batchable, is_column
 from jsparse.io.host import exact_array, host_array, host_entries, host_tensor, positions_in_runs
 from jsparse.io.rounding import narrowed
@@ -163,10 +164,6 @@ def capacities_of(fields: list[Field], capacity: Capacity) -> list[int | Rule]:
     if set(keys) != set(capacity):
         raise ValueError(f"`capacity` names {list(capacity)}, but the sparse tensors are {keys}.")
     return [capacity.get(field.key, "auto") for field in fields]  # An array has no use for it.
-
-
-def power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def choose_slots(field: Field, count: int, capacity: int | Rule, truncate: bool) -> int:

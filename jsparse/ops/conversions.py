@@ -9,11 +9,12 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Shape, TorchTensor
 from jsparse._core.checks import require_sparse
+from jsparse._core.dimensions import as_shape
 from jsparse._core.extras import require
 from jsparse._core.host import on_host, xp
 from jsparse._core.indexing import as_indices, computed_at_once, is_concrete, is_torch_sparse
 from jsparse._core.jax_sparse import buffers_of_bcoo, coordinates_of_compressed
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse._core.values import as_values
 from jsparse.ops.tensor.ordering import reorder
 from jsparse.ops.tensor.resizing import with_capacity

@@ -10,11 +10,11 @@ from jax import Array
 
 from jsparse._core.aliases import AxisOrAxes, DTypeLike
 from jsparse._core.checks import as_axes, require_choice, require_sparse
+from jsparse._core.dtypes import float_dtype, working_dtype
 from jsparse._core.host import on_host
-from jsparse._core.indexing import float_dtype, is_concrete
+from jsparse._core.indexing import is_concrete
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg.bands import diagonal, tril, triu
-from jsparse.ops.linalg.matrices import working_dtype
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.extremes import extreme
 from jsparse.ops.tensor.ordering import transpose

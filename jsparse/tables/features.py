@@ -13,7 +13,8 @@ from jax import Array
 
 from jsparse._core.aliases import Shape
 from jsparse._core.dimensions import is_symbolic
-from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import PADDING, flatten_coordinates
 from jsparse._core.mesh import split_like, whole
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.embedding.pooling import pool

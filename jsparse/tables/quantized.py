@@ -10,16 +10,14 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.checks import as_size, require_choice
-from jsparse._core.indexing import in_range
+from jsparse._core.dtypes import summable_as
 from jsparse.kernels.pool.kernel import Bags, fits_one_pass
+from jsparse.kernels.products.kernel import spmm
+from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.quantized.kernel import pool_quantized
 from jsparse.kernels.quantized.layout import GRID_BYTES, Layout
-from jsparse.ops.embedding.table import (
-    EncodedTable,
-    MappedTable,
-    as_table,
-    sum_of_read_rows,
-)
+from jsparse.ops.embedding.mapped import MappedTable
+from jsparse.ops.embedding.table import EncodedTable, as_table
 
 BITS = (8, 4)
 _STATIC = {"static": True}
@@ -172,8 +170,10 @@ class QuantizedTable(EncodedTable):
         in_bags, shape = Bags(ids, bags[:, None], weights), (num_bags, 1)
         if self._fits_one_pass(in_bags, shape):
             return pool_quantized(self.data, self._layout, in_bags, shape, "sum").astype(dtype)
-        rows, is_row = self._read_as_float32(ids), in_range(ids, self.shape[0])
-        return sum_of_read_rows(rows, is_row, bags, weights, num_bags, dtype)
+        pattern = Pattern(bags, ids).on_gathered_rows(self.shape[0])
+        return spmm(
+            weights, summable_as(self._read_as_float32(ids), dtype), pattern, num_bags, dtype
+        )
 
     def _pool(self, bags: Bags, shape: Shape, combiner: str) -> Array | None:
         if not self._fits_one_pass(bags, shape):

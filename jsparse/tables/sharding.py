@@ -9,9 +9,9 @@ from jax import Array, NamedSharding
 
 from jsparse._core.aliases import ArrayLike, DTypeLike
 from jsparse._core.checks import as_size
+from jsparse._core.dimensions import as_shape
 from jsparse._core.indexing import as_indices, in_range, is_concrete
 from jsparse._core.mesh import spec_of
-from jsparse._core.tensor import as_shape
 
 # Users' stored tables depend on this.
 _MOST_STRIPE_BITS = 12

@@ -7,11 +7,12 @@ from types import ModuleType
 import jax.numpy as jnp
 
 from jsparse._core.aliases import PyTree
+from jsparse._core.dimensions import as_shape
 from jsparse._core.late_imports import when_imported
 from jsparse._core.seals import is_sealed, seal, unseal
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.stacked import StackedTensor
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse.tables.quantized import QuantizedTable
 from jsparse.tables.stacks import Tables
 from jsparse.tables.table_keys import TableKeys

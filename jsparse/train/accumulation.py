@@ -12,8 +12,9 @@ from jax import Array
 
 from jsparse._core.aliases import PyTree, Scalar, TreeDef
 from jsparse._core.checks import as_size, require_choice
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.failures import OnError, guard
-from jsparse._core.indexing import PADDING, accumulator_dtype, along_rows, in_range, take_rows
+from jsparse._core.indexing import PADDING, along_rows, in_range, take_rows
 from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
 from jsparse.kernels.group.kernel import group
 from jsparse.ops.tensor.ordering import coalesce

@@ -11,7 +11,8 @@ from jax import Array
 
 from jsparse._core.aliases import PyTree, SameTree, Scalar, TreeDef
 from jsparse._core.dependencies import after
-from jsparse._core.indexing import accumulator_dtype, along_rows, is_concrete
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import along_rows, is_concrete
 from jsparse._core.slices import IndexedSlices, is_slices
 from jsparse.kernels.products.kernel import gather_rows
 from jsparse.kernels.row_update.rule import Clock, Role, RowUpdate

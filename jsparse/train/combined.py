@@ -9,7 +9,7 @@ import optax
 
 from jsparse._core.aliases import DTypeLike, PyTree, SameTree, TreeDef
 from jsparse._core.slices import is_slices
-from jsparse._core.strings import is_sparse
+from jsparse._core.tensor import is_sparse
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.train.interop import refuse_integer_tables
 from jsparse.train.optimizer import Optimizer, State

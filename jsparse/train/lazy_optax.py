@@ -10,8 +10,7 @@ from jax import Array
 
 from jsparse._core.aliases import PyTree
 from jsparse._core.slices import is_sparse_or_slices
-from jsparse._core.strings import is_sparse
-from jsparse._core.tensor import SparseTensor
+from jsparse._core.tensor import SparseTensor, is_sparse
 from jsparse.ops.embedding.table import refuse_encoded_tables
 from jsparse.train import leaves
 from jsparse.train.interop import Transformation, as_transformation, by_path, refuse_integer_tables

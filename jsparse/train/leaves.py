@@ -10,7 +10,7 @@ from jax import Array
 
 from jsparse._core.aliases import DTypeLike, PyTree, Scalar, TreeDef
 from jsparse._core.dependencies import never
-from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.slices import IndexedSlices, is_slices
 from jsparse.kernels.row_update.changes import change_rows
 from jsparse.kernels.row_update.rule import RowUpdate

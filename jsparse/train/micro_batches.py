@@ -12,17 +12,12 @@ from jax import Array, lax
 
 from jsparse._core.aliases import PyTree, Scalar, TreeDef
 from jsparse._core.checks import as_size, require_choice
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.failures import OnError, guard
-from jsparse._core.indexing import (
-    PADDING,
-    accumulator_dtype,
-    along_rows,
-    in_range,
-    take_rows,
-)
+from jsparse._core.indexing import PADDING, along_rows, in_range, take_rows
 from jsparse._core.mesh import explicit_mesh, whole
 from jsparse._core.slices import IndexedSlices, RowTerms, is_slices, is_sparse_or_slices
-from jsparse._core.strings import is_sparse
+from jsparse._core.tensor import is_sparse
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.row_update.kernel import update_rows
 from jsparse.kernels.row_update.rule import Role

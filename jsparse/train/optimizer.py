@@ -13,8 +13,9 @@ import optax
 from jax import Array
 
 from jsparse._core.aliases import PyTree, SameTree, Scalar, TreeDef
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import accumulator_dtype, is_concrete
+from jsparse._core.indexing import is_concrete
 from jsparse._core.slices import is_slices
 from jsparse.kernels.row_update.rounding import seed_for
 from jsparse.kernels.row_update.rule import Clock, Role, RowFunction, RowUpdate

@@ -14,8 +14,9 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import PyTree, SameTree
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.failures import guard
-from jsparse._core.indexing import accumulator_dtype, is_concrete
+from jsparse._core.indexing import is_concrete
 
 # What our rules and optax's call the share of a running mean that a step keeps.
 _RATE = re.compile(r"b\d|beta\d|rho|decay|decay_rate|momentum")

@@ -12,7 +12,7 @@ from jsparse._core.aliases import AxisName, PyTree, SameTree
 from jsparse._core.checks import require_choice
 from jsparse._core.mesh import vary_alike, varying_axes
 from jsparse._core.slices import IndexedSlices, is_slices, is_sparse_or_slices
-from jsparse._core.strings import is_sparse
+from jsparse._core.tensor import is_sparse
 from jsparse.autodiff.rewrite import gather_terms
 from jsparse.kernels.row_update.visit import addition, visit_rows
 from jsparse.ops.embedding.table import Table, is_table

@@ -12,7 +12,7 @@ import jsparse
 from jsparse import IndexedSlices, SparseTensor
 from jsparse._core import host
 from jsparse._core.round_sizes import FEW_SLOTS, round_size
-from jsparse._core.strings import is_sparse
+from jsparse._core.tensor import is_sparse
 
 from compilations import count_compilations
 from helpers import assert_close, dense_of, entries_of, messy_tensor

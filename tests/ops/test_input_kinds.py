@@ -17,7 +17,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 import jsparse
 from jsparse import SparseTensor
-from jsparse._core.strings import is_sparse
+from jsparse._core.tensor import is_sparse
 
 from helpers import assert_close, dense_of
 from ops.test_transforms import CASES as TENSOR_CASES

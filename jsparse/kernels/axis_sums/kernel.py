@@ -9,7 +9,8 @@ from jax import Array
 
 from jsparse._core.aliases import Shape, Shaped
 from jsparse._core.dimensions import is_symbolic
-from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range, flatten_coordinates
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import PADDING, all_in_range, flatten_coordinates
 from jsparse.kernels.group.kernel import MOST_NATIVE_COLUMNS, native_bounds
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.kernels.products.spmm import THREAD_GAP

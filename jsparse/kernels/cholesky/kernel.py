@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import Shaped
-from jsparse.kernels.cholesky import with_numpy as cholesky_numpy
+from jsparse.kernels.cholesky import with_numpy
 from jsparse.kernels.cholesky.panels import Panels, coordinates
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.kernels.shared.backends import call_native
-from jsparse.kernels.shared.callbacks import batch_as_more_systems, host_kernel, same_type
+from jsparse.kernels.shared.callbacks import batch_as_more_systems, host_kernel
+from jsparse.kernels.shared.kernel import type_of_first, types_of
 from jsparse.kernels.spgemm.kernel import Patterns, planned_product
 
 
@@ -79,7 +80,7 @@ def _factor_natively(
 def _derivative_natively(
     platform: str, factor: Array, change: Array, panels: Panels, *, order: int, adjoint: bool
 ) -> Sequence[Array]:
-    types = [same_type(change)]
+    types = [types_of(change)]
     return call_native(
         platform,
         "cholesky_derivative",
@@ -94,17 +95,13 @@ def _derivative_natively(
 
 
 def _solve_natively(platform: str, b: Array, factor: Array, panels: Panels) -> Sequence[Array]:
-    types = [same_type(b)]
+    types = [types_of(b)]
     return call_native(platform, "cholesky_solve", types, factor, b, *panels, aliases={1: 0})
 
 
-def _type_of_first(first: Shaped, *_: object, **params: object) -> jax.ShapeDtypeStruct:
-    return same_type(first)
-
-
-_factor_kernel = host_kernel("cholesky", _factor_types, cholesky_numpy.factorize, _factor_natively)
+_factor_kernel = host_kernel("cholesky", _factor_types, with_numpy.factorize, _factor_natively)
 _derivative_kernel = host_kernel(
-    "cholesky_derivative", _type_of_first, cholesky_numpy.derivative, _derivative_natively
+    "cholesky_derivative", type_of_first, with_numpy.derivative, _derivative_natively
 )
-_solve_kernel = host_kernel("cholesky_solve", _type_of_first, cholesky_numpy.solve, _solve_natively)
+_solve_kernel = host_kernel("cholesky_solve", type_of_first, with_numpy.solve, _solve_natively)
 batch_as_more_systems(_solve_kernel)

@@ -16,9 +16,9 @@ from jsparse._core.aliases import Shaped
 from jsparse._core.indexing import PADDING, read_rows, take_rows, write_rows
 from jsparse._core.keys import is_key
 from jsparse.kernels.group.kernel import group
-from jsparse.kernels.keys.chains import COUNT, Salt, hashed, types_of
+from jsparse.kernels.keys.chains import COUNT, Salt, hashed
 from jsparse.kernels.shared.backends import call_native
-from jsparse.kernels.shared.kernel import Kernel
+from jsparse.kernels.shared.kernel import Kernel, types_of
 
 SET_LENGTH = 8  # The same stands in `admit.cc`.
 MOST_SIGHTINGS = 0xFFFF

@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.aliases import PyTree, SameArray
+from jsparse._core.aliases import SameArray
 from jsparse._core.dependencies import after
 from jsparse._core.indexing import PADDING, in_range, read_rows, take_rows, write_rows
 from jsparse._core.wide_integers import multiply_high
 from jsparse.kernels.group.kernel import group
+from jsparse.kernels.shared.hashing import scramble
 
 # The columns of `entries`, after the key's two words.
 NEXT, LAST_SEEN = 2, 3
@@ -43,15 +44,8 @@ class Salt(enum.IntEnum):
     POOL = 0x452821E6
 
 
-def _mixed(x: SameArray) -> SameArray:
-    """The last step of MurmurHash3, in which each bit of the result depends on all of `x`."""
-    x = (x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> np.uint32(13))) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> np.uint32(16))
-
-
 def hashed(keys: SameArray, salt: Salt) -> SameArray:
-    return _mixed(keys[:, 0] ^ _mixed(keys[:, 1] + np.uint32(salt)))
+    return scramble(keys[:, 0] ^ scramble(keys[:, 1] + np.uint32(salt)))
 
 
 def count_buckets(rows: int) -> int:
@@ -61,10 +55,6 @@ def count_buckets(rows: int) -> int:
 
 def buckets_of(keys: SameArray, num_buckets: int) -> SameArray:
     return multiply_high(hashed(keys, Salt.BUCKET), num_buckets).astype(np.int32)
-
-
-def types_of(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 def walk(entries: Array, links: Array, is_sought: Callable[[Array], Array]) -> Array:

@@ -13,12 +13,11 @@ from jsparse.kernels.keys.chains import (
     MOST_COUNT,
     Chains,
     buckets_of,
-    types_of,
     walk,
     with_column,
 )
 from jsparse.kernels.shared.backends import call_native
-from jsparse.kernels.shared.kernel import Kernel
+from jsparse.kernels.shared.kernel import Kernel, types_of
 
 
 def find(chains: Chains, keys: Array) -> Array:

@@ -16,17 +16,9 @@ from jsparse._core.aliases import Shaped
 from jsparse._core.capacity import true_positions
 from jsparse._core.indexing import PADDING, read_rows, take_rows, write_rows
 from jsparse._core.keys import is_key
-from jsparse.kernels.keys.chains import (
-    COUNT,
-    LAST_SEEN,
-    MOST_COUNT,
-    Chains,
-    linked,
-    types_of,
-    unlinked,
-)
+from jsparse.kernels.keys.chains import COUNT, LAST_SEEN, MOST_COUNT, Chains, linked, unlinked
 from jsparse.kernels.shared.backends import call_native
-from jsparse.kernels.shared.kernel import Kernel
+from jsparse.kernels.shared.kernel import Kernel, types_of
 
 # The same stand in `victims.h`.
 _STRIPES, _RUN, _CANDIDATES = 256, 16, 8

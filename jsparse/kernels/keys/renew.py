@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.indexing import read_rows, write_rows
-from jsparse.kernels.keys.chains import Salt, hashed, types_of
+from jsparse.kernels.keys.chains import Salt, hashed
 from jsparse.kernels.shared.backends import call_native
-from jsparse.kernels.shared.kernel import Kernel
+from jsparse.kernels.shared.kernel import Kernel, type_of_first, types_of
 
 # A byte of the hash for each part. The same stand in `renew.cc`.
 POOL_ROWS, _PARTS = 256, 4
@@ -23,10 +23,6 @@ POOL_ROWS, _PARTS = 256, 4
 def renew(arrays: Sequence[Array], pools: Sequence[Array], rows: Array, keys: Array) -> list[Array]:
     """Overwrites these distinct rows of each array from its own pool. A row of -1 is skipped."""
     return _kernel(list(arrays), list(pools), rows, keys)
-
-
-def _result_types(arrays: list[Array], *others: object) -> list[Array]:
-    return types_of(arrays)
 
 
 def _with_xla(
@@ -53,5 +49,5 @@ def _natively(
 
 
 _kernel = Kernel(
-    "renew_rows", result_types=_result_types, xla=_with_xla, native=_natively, platforms=("cpu",)
+    "renew_rows", result_types=type_of_first, xla=_with_xla, native=_natively, platforms=("cpu",)
 )

@@ -16,7 +16,8 @@ from numpy import ndarray
 
 from jsparse._core.aliases import ScipyMatrix, Shaped
 from jsparse._core.indexing import in_range
-from jsparse.kernels.shared.callbacks import batch_as_more_systems, host_kernel, same_type
+from jsparse.kernels.shared.callbacks import batch_as_more_systems, host_kernel
+from jsparse.kernels.shared.kernel import types_of
 
 SuperLU: TypeAlias = Any  # SciPy declares no types.
 
@@ -170,7 +171,7 @@ def _worst_pivot(lu: SuperLU) -> _BadPivot:
 
 
 def _result_types(b: Shaped, *_: object, **options: bool) -> Sequence[jax.ShapeDtypeStruct]:
-    return same_type(b), jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.float32)
+    return types_of(b), jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.float32)
 
 
 _kernel = host_kernel("lu_solve", _result_types, _solve)

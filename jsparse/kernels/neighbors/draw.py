@@ -15,8 +15,8 @@ from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import PADDING, in_range, take_rows
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.neighbors.trees import extents, position_of_inner, position_of_leaf
-from jsparse.kernels.row_update.rounding import scramble
 from jsparse.kernels.shared.backends import call_native
+from jsparse.kernels.shared.hashing import scramble
 from jsparse.kernels.shared.kernel import Kernel
 
 

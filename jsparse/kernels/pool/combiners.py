@@ -6,13 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.indexing import (
-    accumulator_dtype,
-    along_rows,
-    float_dtype,
-    in_range,
-    widened_dtype,
-)
+from jsparse._core.dtypes import accumulator_dtype, float_dtype, widened_dtype
+from jsparse._core.indexing import along_rows, in_range
 from jsparse.kernels.products.kernel import sum_by_row
 
 Combiner = Literal["sum", "mean", "sqrtn"]  # In the order of `Combiner` in `pool.cc`.

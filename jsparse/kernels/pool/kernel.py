@@ -15,7 +15,8 @@ from jax import Array
 from jsparse._core.aliases import Shape, Shaped
 from jsparse._core.capacity import require_countable
 from jsparse._core.dimensions import is_symbolic
-from jsparse._core.indexing import PADDING, accumulator_dtype, all_in_range
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import PADDING, all_in_range
 from jsparse._core.mesh import explicit_mesh
 from jsparse.kernels.pool.combiners import Combiner, divided, sum_dtype, totals_of
 from jsparse.kernels.products.kernel import spmm

@@ -18,8 +18,7 @@ from jsparse.kernels.products.kernel import sddmm, spmm, spmm_kernel
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.products.spmm import plan_long_rows, weights_in_order
 from jsparse.kernels.shared.backends import call_native
-from jsparse.kernels.shared.callbacks import same_type
-from jsparse.kernels.shared.kernel import Kernel
+from jsparse.kernels.shared.kernel import Kernel, types_of
 
 # Of the weights, and of the dense operand.
 _Pair = tuple[Array, Array]
@@ -76,7 +75,7 @@ def _one_by_one(
 def _gradient_types(
     cotangent: Shaped, weights: Shaped, x: Shaped, pattern: Pattern, *, used: Sequence[bool]
 ) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return tuple(jax.ShapeDtypeStruct(own.shape, own.dtype) for own in (weights, x))
+    return types_of((weights, x))
 
 
 def _natively(
@@ -87,7 +86,7 @@ def _natively(
     if not all(used) or by_col is None or by_col.sources.dtype != np.int32:
         return _one_by_one(cotangent, weights, x, pattern, used=used)
     long_row, partials = plan_long_rows(platform, pattern.capacity, x)
-    results = [partials, same_type(weights), same_type(x)]
+    results = [partials, types_of(weights), types_of(x)]
     operands = (weights_in_order(weights, by_col), cotangent, x)
     _, of_weights, of_x = call_native(
         platform, "spmm_gradients", results, *by_col, *operands, piece_length=long_row

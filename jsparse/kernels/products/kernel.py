@@ -10,7 +10,7 @@ from jax import Array, lax
 from jsparse._core.aliases import DTypeLike, PyTree
 from jsparse._core.capacity import require_countable
 from jsparse._core.dimensions import exceeds
-from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.mesh import MeshAxes, axes_of, axes_of_batch, explicit_mesh, split_as
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.heads import sddmm_by_head, spmm_by_head

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse._core.dependencies import kept_narrow
-from jsparse._core.indexing import accumulator_dtype, along_rows, read_rows
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import along_rows, read_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
 from jsparse.kernels.shared.chunks import Chunk, chunk_length, fold_chunks

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import DTypeLike, Shaped
 from jsparse._core.dimensions import exceeds
-from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.mesh import (
     MeshAxes,
     axes_of,

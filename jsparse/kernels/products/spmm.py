@@ -12,14 +12,8 @@ from jax import Array, lax
 from jsparse._core.aliases import DTypeLike
 from jsparse._core.dependencies import kept_narrow
 from jsparse._core.dimensions import ceil_div, exceeds, is_symbolic
-from jsparse._core.indexing import (
-    PADDING,
-    accumulator_dtype,
-    along_rows,
-    in_range,
-    read_rows,
-    take_rows,
-)
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import PADDING, along_rows, in_range, read_rows, take_rows
 from jsparse.kernels.compress.kernel import CompressedRows, compress_natively
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native

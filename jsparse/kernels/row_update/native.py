@@ -16,7 +16,7 @@ from jsparse.kernels.row_update.program import translate
 from jsparse.kernels.row_update.rule import Operands, Role, Traced
 from jsparse.kernels.row_update.xla import update_in_chunks
 from jsparse.kernels.shared.backends import NATIVE_FLOATS, call_native
-from jsparse.kernels.shared.callbacks import same_type
+from jsparse.kernels.shared.kernel import types_of
 
 # The numbers of `Storage` in `rule.h`.
 _STORAGES = {
@@ -62,7 +62,7 @@ def run_natively(platform: str, operands: Operands, rule: Traced) -> list[Array]
     results = call_native(
         platform,
         "row_update",
-        [*room, *(same_type(arrays[i]) for i in rule.written), *reports],
+        [*room, *(types_of(arrays[i]) for i in rule.written), *reports],
         *buffers,
         *(None if accesses[i] is _Access.IGNORE else x for i, x in enumerate(arrays)),
         aliases={len(buffers) + i: len(room) + n for n, i in enumerate(rule.written)},

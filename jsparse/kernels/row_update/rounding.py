@@ -8,13 +8,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import DTypeLike
 from jsparse._core.indexing import along_rows
-
-
-def scramble(x: Array) -> Array:
-    """MurmurHash3's finaliser, on uint32."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+from jsparse.kernels.shared.hashing import scramble
 
 
 def seed_for(step: Array, leaf: int) -> Array:

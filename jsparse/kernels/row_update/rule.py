@@ -12,7 +12,7 @@ from jax import Array
 from jsparse._core.aliases import PyTree, Shaped
 from jsparse._core.capacity import require_countable
 from jsparse._core.dependencies import after
-from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.jaxprs import Jaxpr, as_function, trace, type_of, without_dead_equations
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.row_update.rounding import round_rows

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.indexing import PADDING, accumulator_dtype, along_rows
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import PADDING, along_rows
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.group.kernel import Groups
 from jsparse.kernels.shared.chunks import Chunk, fold_chunks

@@ -10,14 +10,14 @@ from jsparse._core.mesh import MeshAxes, axes_of, on_each_device, own_rows, spec
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.row_update.program import Op, translate
 from jsparse.kernels.row_update.rule import Operands, RowFunction, Traced
-from jsparse.kernels.shared.callbacks import same_type
+from jsparse.kernels.shared.kernel import types_of
 
 
 def sharded_update(
     run: Callable[..., list[Array]], operands: Operands, *, rule: Traced
 ) -> list[Array]:
     rows, *width = axes_of(operands.arrays[0])
-    types = [same_type(type_of(x)) for x in rule.jaxpr.invars]
+    types = [types_of(type_of(x)) for x in rule.jaxpr.invars]
 
     def local(own: Operands) -> list[Array]:
         function = functools.partial(evaluate_unsharded, rule.jaxpr, own.constants)

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.dependencies import after
-from jsparse._core.indexing import accumulator_dtype, along_rows
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import along_rows
 from jsparse._core.mesh import explicit_mesh, whole
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.group.kernel import group

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jsparse._core.aliases import Shape
-from jsparse._core.indexing import PADDING, accumulator_dtype, read_rows, take_rows, write_rows
+from jsparse._core.dtypes import accumulator_dtype
+from jsparse._core.indexing import PADDING, read_rows, take_rows, write_rows
 from jsparse._core.jaxprs import as_function, type_of
 from jsparse._core.slices import RowTerms
 from jsparse.kernels.group.kernel import Groups, group, group_with_xla

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jsparse._core.aliases import PyTree, Shaped
+from jsparse._core.aliases import PyTree
 from jsparse._core.primitive import TreePrimitive, Version
 from jsparse.kernels.shared import backends
-from jsparse.kernels.shared.kernel import Kernel
+from jsparse.kernels.shared.kernel import Kernel, types_of
 
 
 def host_kernel(
@@ -72,7 +72,7 @@ def _call_from_accelerator(run: Callable[..., PyTree], types: PyTree, operands: 
     Wide ones travel as 32-bit words. A callback may run on a thread that a `jax.enable_x64` context
     does not reach, where JAX would round wider numbers.
     """
-    operand_types = jax.tree.map(same_type, operands)
+    operand_types = types_of(operands)
 
     def to_words(arrays: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x.ravel().view(np.uint32) if x.itemsize > 4 else x, arrays)
@@ -86,10 +86,6 @@ def _call_from_accelerator(run: Callable[..., PyTree], types: PyTree, operands: 
 
     words = jax.pure_callback(run_on_words, jax.eval_shape(to_words, types), to_words(operands))
     return from_words(words, types)
-
-
-def same_type(x: Shaped) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def batch_as_more_systems(kernel: TreePrimitive) -> None:

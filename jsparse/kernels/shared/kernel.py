@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 
+import jax
 from jax.core import ShapedArray
 
 from jsparse._core.aliases import PyTree
@@ -55,3 +56,13 @@ def _warn_of_automatic_axes() -> None:
         RuntimeWarning,
         stacklevel=1,
     )
+
+
+def types_of(tree: PyTree) -> PyTree:
+    """The shape and the dtype of each array, for results that are like some operands."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def type_of_first(first: PyTree, *_: object, **params: object) -> PyTree:
+    """For a kernel whose one result is like its first operand."""
+    return types_of(first)

@@ -5,27 +5,23 @@ Its derivative is a symmetric linear map, and so is its own transpose.
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse._core.aliases import PyTree, Shaped
+from jsparse._core.aliases import PyTree
 from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import take_rows
 from jsparse.kernels.products.kernel import gather_rows, sum_by_row
 from jsparse.kernels.products.message_kernel import MessageKernel, rows_on_cpu
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import call_native
+from jsparse.kernels.shared.kernel import type_of_first, types_of
 
 
 def row_softmax(scores: Array, pattern: Pattern, num_rows: int, num_cols: int) -> Array:
     """Padding, and a row whose scores are all -inf, get zeros."""
     require_countable(pattern.capacity)
     return _kernel(scores, pattern, num_rows=num_rows, num_cols=num_cols)
-
-
-def _result_type(scores: Shaped, *_: PyTree, **shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(scores.shape, scores.dtype)
 
 
 def _with_xla(
@@ -59,10 +55,10 @@ def _in_place(
 ) -> Array:
     """The weights of scores; or, given the weights, their tangents from those of the scores."""
     operands = (*rows_on_cpu(pattern, num_rows, num_cols), data, weights)
-    results = [_result_type(data)]
-    return call_native(platform, "softmax", results, *operands, aliases={3: 0}, num_cols=num_cols)[
-        0
-    ]
+    (result,) = call_native(
+        platform, "softmax", [types_of(data)], *operands, aliases={3: 0}, num_cols=num_cols
+    )
+    return result
 
 
 def _jvp(operands: PyTree, tangents: PyTree, **shape: int) -> tuple[Array, Array]:
@@ -72,7 +68,7 @@ def _jvp(operands: PyTree, tangents: PyTree, **shape: int) -> tuple[Array, Array
 
 _kernel = MessageKernel(
     "softmax",
-    result_types=_result_type,
+    result_types=type_of_first,
     xla=_with_xla,
     native=lambda platform, x, pattern, **shape: _in_place(platform, x, None, pattern, **shape),
     has_heads=True,
@@ -81,7 +77,7 @@ _kernel.define_special_derivative(_jvp)
 
 _tangent_kernel = MessageKernel(
     "softmax_tangent",
-    result_types=_result_type,
+    result_types=type_of_first,
     xla=lambda platform, *operands, **shape: _of_tangents(*operands, **shape),
     native=_in_place,
     has_heads=True,

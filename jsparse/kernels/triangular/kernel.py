@@ -11,7 +11,8 @@ from jsparse._core.aliases import Shaped
 from jsparse._core.capacity import require_countable
 from jsparse._core.indexing import all_in_range
 from jsparse.kernels.shared.backends import call_native
-from jsparse.kernels.shared.callbacks import batch_as_more_systems, host_kernel, same_type
+from jsparse.kernels.shared.callbacks import batch_as_more_systems, host_kernel
+from jsparse.kernels.shared.kernel import types_of
 
 
 def substitute(
@@ -29,7 +30,7 @@ def substitute(
 
 
 def _result_types(b: Shaped, *_: object, **options: bool) -> Sequence[jax.ShapeDtypeStruct]:
-    return same_type(b), jax.ShapeDtypeStruct(b.shape[:1], b.dtype)
+    return types_of(b), jax.ShapeDtypeStruct(b.shape[:1], b.dtype)
 
 
 def _with_scipy(

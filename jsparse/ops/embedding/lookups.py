@@ -10,22 +10,10 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Scalar, Shape
-from jsparse._core.checks import (
-    as_dense,
-    as_ids,
-    as_sparse,
-    ids_of,
-    is_any_sparse,
-    require_choice,
-)
+from jsparse._core.checks import as_dense, as_ids, as_sparse, ids_of, is_any_sparse, require_choice
+from jsparse._core.dtypes import accumulator_dtype, float_dtype
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import (
-    PADDING,
-    accumulator_dtype,
-    flatten_coordinates,
-    float_dtype,
-    is_concrete,
-)
+from jsparse._core.indexing import PADDING, flatten_coordinates, is_concrete
 from jsparse._core.mesh import axes_of, gathered_for, split_as, split_like
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.pool.combiners import Combiner

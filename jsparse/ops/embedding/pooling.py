@@ -5,7 +5,8 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import Shape
-from jsparse._core.indexing import PADDING, float_dtype, is_narrow_integer
+from jsparse._core.dtypes import float_dtype, is_narrow_integer
+from jsparse._core.indexing import PADDING
 from jsparse.kernels.pool.combiners import divided, sum_dtype, totals_of
 from jsparse.kernels.pool.kernel import Bags, can_pool, pool_rows
 from jsparse.ops.embedding.table import ArrayTable, EncodedTable, Table

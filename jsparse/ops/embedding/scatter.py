@@ -13,14 +13,8 @@ from jax import Array, lax
 
 from jsparse._core.aliases import AnyArray, ArrayLike
 from jsparse._core.checks import as_dense, as_ids, require_held, require_real
-from jsparse._core.indexing import (
-    accumulator_dtype,
-    as_indices,
-    is_concrete,
-    is_narrow_integer,
-    take_rows,
-    with_distinct_padding,
-)
+from jsparse._core.dtypes import accumulator_dtype, is_narrow_integer
+from jsparse._core.indexing import as_indices, is_concrete, take_rows, with_distinct_padding
 from jsparse.kernels.group.kernel import Groups, group
 from jsparse.kernels.merge.kernel import sum_groups
 from jsparse.ops.embedding.segments import segment_prod

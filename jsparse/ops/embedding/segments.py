@@ -12,18 +12,9 @@ from jax import Array, lax
 from jsparse._core.aliases import ArrayLike, Scalar
 from jsparse._core.checks import as_dense, as_fill, as_ids, as_size
 from jsparse._core.dimensions import is_symbolic
+from jsparse._core.dtypes import accumulator_dtype, float_dtype, is_narrow_integer, widened_dtype
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import (
-    accumulator_dtype,
-    along_rows,
-    as_indices,
-    float_dtype,
-    in_range,
-    is_concrete,
-    is_narrow_integer,
-    take_rows,
-    widened_dtype,
-)
+from jsparse._core.indexing import along_rows, as_indices, in_range, is_concrete, take_rows
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.products.kernel import gather_rows, sum_by_row
 from jsparse.ops.embedding.pooling import pool_all

@@ -2,27 +2,23 @@
 
 import abc
 import dataclasses
-import mmap
 from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol, TypeAlias, TypeGuard, runtime_checkable
+from typing import Any, NoReturn, Protocol, TypeAlias, runtime_checkable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape
 from jsparse._core.checks import as_dense
-from jsparse._core.host import ALIGNMENT
-from jsparse._core.indexing import PADDING, in_range, is_narrow_integer, summable_as
-from jsparse._core.known_patterns import is_under_jit
+from jsparse._core.dtypes import is_narrow_integer, summable_as
 from jsparse._core.slices import IndexedSlices
-from jsparse.kernels.host_rows.kernel import HostRows
 from jsparse.kernels.pool.kernel import Bags
 from jsparse.kernels.products.kernel import gather_rows, spmm
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.row_update.kernel import update_rows
 from jsparse.kernels.row_update.rule import RowUpdate, update_all_rows
+from jsparse.ops.embedding.mapped import is_mapped, without_a_copy
 
 
 @runtime_checkable
@@ -100,29 +96,6 @@ class ArrayTable:
         return arrays[0], arrays[1:]
 
 
-def sum_of_read_rows(
-    rows: Array, is_row: Array, bags: Array, weights: Array | None, num_bags: int, dtype: np.dtype
-) -> Array:
-    """`Table.sum_rows`, from a row for each slot."""
-    return ArrayTable(rows).sum_rows(
-        None, jnp.where(is_row, bags, PADDING), weights, num_bags, dtype
-    )
-
-
-@jax.tree_util.register_static
-class MappedTable(HostRows):
-    """An array in a mapped file that XLA would copy whole. The host reads the rows instead."""
-
-    def sum_rows(
-        self, ids: Array, bags: Array, weights: Array | None, num_bags: int, dtype: np.dtype
-    ) -> Array:
-        is_row = in_range(ids, self.shape[0])
-        return sum_of_read_rows(self.read_rows(ids), is_row, bags, weights, num_bags, dtype)
-
-    def update_rows(self, *_: object) -> NoReturn:
-        raise TypeError("A table in a mapped file cannot be trained. Copy it with jnp.array.")
-
-
 class EncodedTable(abc.ABC):
     """A `Table` that is a dataclass, and decodes each of its rows from a row of `data`."""
 
@@ -155,31 +128,8 @@ def as_table(value: TableLike, name: str, min_rank: int = 1) -> Table:
     # Checking a protocol is slow beside an eager lookup, so arrays skip it.
     if isinstance(value, Array):
         return ArrayTable(as_dense(value, name, min_rank))
-    if isinstance(value, EncodedTable) and _is_mapped(value.data):
-        return jax.tree.map(_without_a_copy, value)
-    if _is_mapped(value):
-        value = _without_a_copy(value)
+    if isinstance(value, EncodedTable) and is_mapped(value.data):
+        return jax.tree.map(without_a_copy, value)
+    if is_mapped(value):
+        value = without_a_copy(value)
     return value if isinstance(value, Table) else ArrayTable(as_dense(value, name, min_rank))
-
-
-def _is_mapped(x: object) -> TypeGuard[np.ndarray]:
-    """Whether this is an array in a mapped file. Integers that JAX would narrow must be checked."""
-    if not isinstance(x, np.ndarray) or not (x.ndim and x.size):
-        return False
-    owner: object = x
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    is_narrowed = x.dtype.kind in "iu" and x.dtype != jax.dtypes.canonicalize_dtype(x.dtype)
-    return isinstance(owner, mmap.mmap) and not is_narrowed
-
-
-def _without_a_copy(array: np.ndarray) -> Array | MappedTable:
-    """Under `jit`, an array that is no argument would be copied into the program."""
-    is_shared = (
-        jax.default_backend() == "cpu"
-        and array.flags.c_contiguous
-        and array.ctypes.data % ALIGNMENT == 0
-        and array.dtype == jax.dtypes.canonicalize_dtype(array.dtype)
-        and not is_under_jit()
-    )
-    return (jax.device_put if is_shared else MappedTable)(np.asarray(array))

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.checks import require_choice
+from jsparse._core.dtypes import float_dtype, working_dtype
 from jsparse._core.failures import report_nans
 from jsparse._core.host import on_host, xp
-from jsparse._core.indexing import float_dtype
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor
@@ -22,7 +22,6 @@ from jsparse.ops.linalg.matrices import (
     as_square,
     block_diagonal_pattern,
     block_diagonal_shape,
-    working_dtype,
 )
 
 Mode = Literal["symmetric", "row", "column"]

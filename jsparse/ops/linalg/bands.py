@@ -14,12 +14,13 @@ from jax import Array
 from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.capacity import compact, fit
 from jsparse._core.checks import as_dense
+from jsparse._core.dimensions import as_shape
 from jsparse._core.failures import OnError
 from jsparse._core.host import on_host, xp
 from jsparse._core.indexing import PADDING, flatten_coordinates
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.round_sizes import at_round_sizes
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.ops.linalg.matrices import as_matrix
 from jsparse.ops.tensor.ordering import require_sums_fit

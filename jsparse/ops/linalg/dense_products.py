@@ -10,11 +10,13 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, Scalar, Shape
 from jsparse._core.checks import as_dense, as_scalar
+from jsparse._core.dimensions import as_shape
+from jsparse._core.dtypes import accumulator_dtype, product_dtype
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import accumulator_dtype, as_indices, is_concrete
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.indexing import as_indices, is_concrete
+from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.skipping.kernel import OperandSpec, skipping_matmul
-from jsparse.ops.linalg.matmul import product_dtype, product_shape, sampled_matmul
+from jsparse.ops.linalg.matmul import product_shape, sampled_matmul
 
 
 def sparse_matmul(

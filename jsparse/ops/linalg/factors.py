@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, Shape
-from jsparse._core.indexing import float_dtype, read_rows
+from jsparse._core.dtypes import float_dtype, working_dtype
+from jsparse._core.indexing import read_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky.kernel import factorize, solve_factored
 from jsparse.kernels.products.kernel import gather_rows, spmm
@@ -21,12 +22,7 @@ from jsparse.ops.linalg.failures import (
     name_position,
     require_on_failure,
 )
-from jsparse.ops.linalg.matrices import (
-    as_square,
-    block_diagonal_pattern,
-    scattered_numbers,
-    working_dtype,
-)
+from jsparse.ops.linalg.matrices import as_square, block_diagonal_pattern, scattered_numbers
 
 # The two triangles are averaged, unless they differ by more than this share of the diagonal.
 GROSS_ASYMMETRY = 0.01

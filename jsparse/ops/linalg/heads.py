@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jsparse._core.indexing import widened_dtype
+from jsparse._core.dtypes import widened_dtype
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg.messages import Reduction, dots_by_head, reduce_messages
 from jsparse.ops.tensor.ordering import pattern_of

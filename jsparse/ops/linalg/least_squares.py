@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape, Shaped
 from jsparse._core.checks import as_scalar, as_size
-from jsparse._core.indexing import float_dtype
+from jsparse._core.dtypes import float_dtype, working_dtype
 from jsparse._core.primitive import TreePrimitive
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import spmm
@@ -22,7 +22,6 @@ from jsparse.ops.linalg.matrices import (
     as_tolerance,
     block_diagonal_pattern,
     block_diagonal_shape,
-    working_dtype,
 )
 from jsparse.ops.linalg.systems import Matrix, as_right_side
 

@@ -19,8 +19,9 @@ from jsparse._core.checks import (
     require_choice,
     require_real,
 )
+from jsparse._core.dtypes import product_dtype, summable_as
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import flatten_coordinates, summable_as, widened_dtype
+from jsparse._core.indexing import flatten_coordinates
 from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import group
@@ -120,10 +121,6 @@ def matrix_transpose(x: SameKind, conjugate: bool = False) -> SameKind:
     if isinstance(x, SparseTensor):
         return transpose(x.with_values(x.values.conj()) if conjugate else x, axes)
     return jnp.transpose(x.conj() if conjugate else x, axes)
-
-
-def product_dtype(*operands: Array) -> np.dtype:
-    return widened_dtype(jnp.result_type(*operands))
 
 
 @at_round_sizes("dense")

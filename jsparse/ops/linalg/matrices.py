@@ -10,7 +10,7 @@ from jax import Array
 
 from jsparse._core.aliases import DTypeLike, Shape
 from jsparse._core.checks import as_sparse
-from jsparse._core.indexing import PADDING, accumulator_dtype, flatten_coordinates, float_dtype
+from jsparse._core.indexing import PADDING, flatten_coordinates
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import sum_by_row
 from jsparse.kernels.products.pattern import Pattern
@@ -35,11 +35,6 @@ def as_tolerance(tol: float | None) -> float | None:
     if not (isinstance(tol, numbers.Real) and tol > 0):
         raise ValueError(f"`tol` is {tol!r}, but must be a positive number known outside jit.")
     return float(tol)
-
-
-def working_dtype(dtype: DTypeLike) -> np.dtype:
-    """The dtype in which values of `dtype` are divided and summed."""
-    return accumulator_dtype(float_dtype(dtype))
 
 
 def block_diagonal_shape(shape: Shape) -> tuple[int, int]:

@@ -8,13 +8,8 @@ import numpy as np
 from jax import Array, vmap
 
 from jsparse._core.dimensions import exceeds
-from jsparse._core.indexing import (
-    accumulator_dtype,
-    along_rows,
-    float_dtype,
-    in_range,
-    summable_as,
-)
+from jsparse._core.dtypes import accumulator_dtype, float_dtype, summable_as
+from jsparse._core.indexing import along_rows, in_range
 from jsparse.kernels.extremes.kernel import row_extremes
 from jsparse.kernels.products.heads import sddmm_by_head, spmm_by_head
 from jsparse.kernels.products.kernel import gather_rows, sddmm, spmm, sum_by_row

@@ -10,15 +10,11 @@ from jax import Array
 from jsparse._core import jaxprs
 from jsparse._core.aliases import PyTree, Shape
 from jsparse._core.checks import as_sparse, is_any_sparse, require_same_shape
+from jsparse._core.dtypes import working_dtype
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg.direct import Substitution
 from jsparse.ops.linalg.failures import Check
-from jsparse.ops.linalg.matrices import (
-    block_diagonal_pattern,
-    block_diagonal_shape,
-    diagonal_of,
-    working_dtype,
-)
+from jsparse.ops.linalg.matrices import block_diagonal_pattern, block_diagonal_shape, diagonal_of
 from jsparse.ops.linalg.systems import Solver
 from jsparse.ops.tensor.ordering import reorder
 

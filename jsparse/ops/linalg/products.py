@@ -11,14 +11,10 @@ from jax import Array
 
 from jsparse._core.capacity import guard_overflow, repadded, require_countable
 from jsparse._core.checks import as_size, as_sparse, require_choice
+from jsparse._core.dtypes import accumulator_dtype, product_dtype
 from jsparse._core.failures import OnError, guard
 from jsparse._core.implementation import Implementation, use_implementation
-from jsparse._core.indexing import (
-    PADDING,
-    accumulator_dtype,
-    all_in_range,
-    is_concrete,
-)
+from jsparse._core.indexing import PADDING, all_in_range, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.round_sizes import padded, with_room
 from jsparse._core.tensor import SparseTensor
@@ -33,7 +29,7 @@ from jsparse.kernels.spgemm.kernel import (
     product_offsets,
 )
 from jsparse.ops.linalg.failures import OnFailure, require_on_failure
-from jsparse.ops.linalg.matmul import matrix_transpose, product_dtype
+from jsparse.ops.linalg.matmul import matrix_transpose
 from jsparse.ops.linalg.numbering import Operands, as_matrices
 
 # Under `jit`, a safe bound above this is more likely a mistake than a wish.

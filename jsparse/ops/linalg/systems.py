@@ -11,16 +11,12 @@ from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, PyTree
 from jsparse._core.checks import as_dense
-from jsparse._core.indexing import float_dtype
+from jsparse._core.dtypes import float_dtype, working_dtype
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import spmm
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.linalg.failures import Check, FirstFailure, OnFailure, require_on_failure
-from jsparse.ops.linalg.matrices import (
-    block_diagonal_pattern,
-    block_diagonal_shape,
-    working_dtype,
-)
+from jsparse.ops.linalg.matrices import block_diagonal_pattern, block_diagonal_shape
 
 
 class Matrix(NamedTuple):

@@ -11,8 +11,9 @@ from jax import Array
 from jsparse._core.aliases import ArrayLike
 from jsparse._core.capacity import fit, true_positions
 from jsparse._core.checks import as_dense, as_ids, as_size
+from jsparse._core.dtypes import accumulator_dtype, float_dtype
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import PADDING, accumulator_dtype, as_indices, float_dtype, in_range
+from jsparse._core.indexing import PADDING, as_indices, in_range
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.embedding.lookups import embedding_lookup
 from jsparse.ops.embedding.table import Table, TableLike, as_table

@@ -13,8 +13,9 @@ from jax import Array
 
 from jsparse._core.capacity import compact, fit
 from jsparse._core.checks import as_operand, is_any_sparse, require_same_shape, require_sparse
+from jsparse._core.dtypes import is_narrow_integer
 from jsparse._core.failures import guard
-from jsparse._core.indexing import computed_at_once, is_concrete, is_narrow_integer
+from jsparse._core.indexing import computed_at_once, is_concrete
 from jsparse._core.known_patterns import keeps_constants
 from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.slices import IndexedSlices

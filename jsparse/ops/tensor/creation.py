@@ -13,9 +13,10 @@ from jax import Array
 from jsparse._core.aliases import DTypeLike, Shape
 from jsparse._core.capacity import require_countable, true_positions
 from jsparse._core.checks import as_size
+from jsparse._core.dimensions import as_shape
 from jsparse._core.host import on_host, ones, xp
 from jsparse._core.indexing import computed_at_once, take_rows
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse.ops.tensor.ordering import reorder, sum_in_place
 from jsparse.ops.tensor.slots import all_coordinates, index_dtype
 

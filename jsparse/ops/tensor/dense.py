@@ -18,22 +18,12 @@ from jsparse._core.capacity import (
     require_countable,
     true_positions,
 )
-from jsparse._core.checks import (
-    as_dense,
-    as_fill,
-    as_sparse,
-    is_any_sparse,
-)
+from jsparse._core.checks import as_dense, as_fill, as_sparse, is_any_sparse
 from jsparse._core.dimensions import exceeds
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.failures import OnError
 from jsparse._core.host import converted, is_on_host, on_host, xp
-from jsparse._core.indexing import (
-    PADDING,
-    accumulator_dtype,
-    all_in_range,
-    computed_at_once,
-    take_rows,
-)
+from jsparse._core.indexing import PADDING, all_in_range, computed_at_once, take_rows
 from jsparse._core.known_patterns import keeps_constants, keeps_patterns
 from jsparse._core.round_sizes import at_round_sizes, padded, padded_terms
 from jsparse._core.slices import IndexedSlices, RowTerms

@@ -23,19 +23,14 @@ from jsparse._core.checks import (
     require_same_shape,
     require_sparse,
 )
+from jsparse._core.dtypes import accumulator_dtype, float_dtype
 from jsparse._core.failures import OnError
 from jsparse._core.host import converted, on_host, xp
-from jsparse._core.indexing import (
-    accumulator_dtype,
-    computed_at_once,
-    float_dtype,
-    is_concrete,
-    take_rows,
-)
+from jsparse._core.indexing import computed_at_once, is_concrete, take_rows
 from jsparse._core.known_patterns import keeps_constants, keeps_patterns
 from jsparse._core.round_sizes import at_round_sizes
-from jsparse._core.strings import is_sparse, is_text
-from jsparse._core.tensor import SparseTensor
+from jsparse._core.strings import is_text
+from jsparse._core.tensor import SparseTensor, is_sparse
 from jsparse.kernels.group.kernel import Groups, group
 from jsparse.kernels.merge.kernel import Entries, merge_entries, sum_groups
 from jsparse.ops.tensor.dense import to_dense

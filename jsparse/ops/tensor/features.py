@@ -18,9 +18,10 @@ from jsparse._core.checks import (
     require_rank,
     require_same_shape,
 )
+from jsparse._core.dtypes import widened_dtype
 from jsparse._core.failures import OnError
 from jsparse._core.host import converted, on_host, ones, xp
-from jsparse._core.indexing import all_in_range, as_indices, is_concrete, widened_dtype
+from jsparse._core.indexing import all_in_range, as_indices, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor

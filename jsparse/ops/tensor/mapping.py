@@ -13,8 +13,7 @@ from jsparse._core.capacity import choose_expanded_capacity, take_slots
 from jsparse._core.checks import as_sparse, require_rank
 from jsparse._core.failures import OnError, guard
 from jsparse._core.stacked import as_stacked
-from jsparse._core.strings import is_sparse
-from jsparse._core.tensor import SparseTensor
+from jsparse._core.tensor import SparseTensor, is_sparse
 from jsparse.ops.tensor.resizing import trim
 from jsparse.ops.tensor.slots import Matches, match, project
 

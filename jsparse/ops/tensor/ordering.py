@@ -11,16 +11,10 @@ from jax import Array, lax
 
 from jsparse._core.capacity import Sparse, choose_capacity, fit, guard_overflow
 from jsparse._core.checks import as_axis, as_sparse, require_one_example
+from jsparse._core.dtypes import is_narrow_integer, widened_dtype
 from jsparse._core.failures import OnError
 from jsparse._core.host import converted, on_host, xp
-from jsparse._core.indexing import (
-    is_concrete,
-    is_narrow_integer,
-    read_rows,
-    untraced,
-    widened_dtype,
-    write_rows,
-)
+from jsparse._core.indexing import is_concrete, read_rows, untraced, write_rows
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.round_sizes import FEW_ROWS, at_round_sizes, padded_terms, with_room
 from jsparse._core.slices import IndexedSlices, RowTerms

@@ -11,22 +11,11 @@ from jax import Array
 
 from jsparse._core.aliases import AxisOrAxes, Scalar, Shape
 from jsparse._core.capacity import MOST_SLOTS, compact, fit
-from jsparse._core.checks import (
-    as_axes,
-    as_fill,
-    as_sparse,
-    require_rank,
-    require_real,
-)
+from jsparse._core.checks import as_axes, as_fill, as_sparse, require_rank, require_real
 from jsparse._core.dimensions import exceeds
+from jsparse._core.dtypes import float_dtype, widened_dtype
 from jsparse._core.failures import OnError
-from jsparse._core.indexing import (
-    PADDING,
-    flatten_coordinates,
-    float_dtype,
-    take_rows,
-    widened_dtype,
-)
+from jsparse._core.indexing import PADDING, flatten_coordinates, take_rows
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.tensor import SparseTensor

@@ -13,13 +13,14 @@ from jax import Array
 
 from jsparse._core.aliases import AxisOrAxes, Shape
 from jsparse._core.checks import as_axes, as_axis, as_sparse, require_same_shape, require_sparse
+from jsparse._core.dimensions import as_lengths, as_shape
 from jsparse._core.host import converted, on_host, xp
 from jsparse._core.indexing import all_in_range, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.round_sizes import at_round_sizes
 from jsparse._core.stacked import StackedTensor, as_stacked
 from jsparse._core.strings import moves_strings
-from jsparse._core.tensor import SparseTensor, as_lengths, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse._core.wide_integers import multiply_add_divmod
 from jsparse.ops.tensor.ordering import transpose
 from jsparse.ops.tensor.resizing import with_capacity

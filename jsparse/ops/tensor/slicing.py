@@ -21,18 +21,13 @@ from jsparse._core.capacity import (
     take_slots,
 )
 from jsparse._core.checks import as_axis, as_ids, as_size, as_sparse, require_sparse
+from jsparse._core.dimensions import as_shape
 from jsparse._core.failures import OnError
 from jsparse._core.host import converted, is_on_host, on_host, xp
-from jsparse._core.indexing import (
-    PADDING,
-    computed_at_once,
-    in_range,
-    is_concrete,
-    take_rows,
-)
+from jsparse._core.indexing import PADDING, computed_at_once, in_range, is_concrete, take_rows
 from jsparse._core.known_patterns import keeps_patterns
 from jsparse._core.strings import moves_strings
-from jsparse._core.tensor import SparseTensor, as_shape
+from jsparse._core.tensor import SparseTensor
 from jsparse.ops.tensor.dense import to_dense
 from jsparse.ops.tensor.resizing import trim
 from jsparse.ops.tensor.searching import find_slots, picked_natively

@@ -11,7 +11,7 @@ from jax import Array
 from jsparse._core.aliases import PyTree, TreeDef
 from jsparse._core.dataflow import Dataflow, Node, Operation
 from jsparse._core.dependencies import after
-from jsparse._core.indexing import accumulator_dtype
+from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.jaxprs import Equation, Value, bind, opened, type_of
 from jsparse._core.slices import IndexedSlices, is_slices
 from jsparse.kernels.row_update.rule import Clock, Role, RowUpdate

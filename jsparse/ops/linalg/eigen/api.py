@@ -9,14 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, PyTree
-from jsparse._core.checks import (
-    as_dense,
-    as_scalar,
-    as_size,
-    require_choice,
-    require_same_shape,
-)
-from jsparse._core.indexing import float_dtype, is_concrete
+from jsparse._core.checks import as_dense, as_scalar, as_size, require_choice, require_same_shape
+from jsparse._core.dtypes import float_dtype, working_dtype
+from jsparse._core.indexing import is_concrete
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, analysis_for
 from jsparse.ops.linalg.eigen import spectra
@@ -27,7 +22,7 @@ from jsparse.ops.linalg.eigen.selection import Which
 from jsparse.ops.linalg.eigen.transform import Analysed
 from jsparse.ops.linalg.factors import GROSS_ASYMMETRY, asymmetries, check_pattern, probe
 from jsparse.ops.linalg.failures import Check, FirstFailure, OnFailure, require_on_failure
-from jsparse.ops.linalg.matrices import as_square, as_tolerance, working_dtype
+from jsparse.ops.linalg.matrices import as_square, as_tolerance
 from jsparse.ops.linalg.systems import Matrix
 from jsparse.ops.tensor.elementwise import add
 
