@@ -3,6 +3,13 @@
 One table holds the values of all 26 categorical fields, and feeds a factorisation machine. Get
 train.txt of the Display Advertising Challenge, or a day of the Terabyte Click Logs, from
 https://ailab.criteo.com/ressources/.
+
+It has been run only on a sample of 7,200 rows, with 29,220 distinct ids in training and 1,440 rows
+held out. For tables of 256, 1,024, 4,096, 16,384 and 65,536 rows, the mean log losses over three
+seeds were 0.4691, 0.4638, 0.4598, 0.4582 and 0.4577 with buckets; 0.4689, 0.4680, 0.4637, 0.4587
+and 0.4587 with LRU; and 0.4691, 0.4603, 0.4595, 0.4595 and 0.4595 with LFU and admit_after=2. So
+keys won only where rows were scarce and rare ids were kept out. The differences are small for such
+a sample, and the plot leaves out the memory of the key index.
 """
 
 import argparse

@@ -2,6 +2,11 @@
 
 On Cora it classifies papers. On an edge list, whose nodes have neither features nor labels, it
 learns an embedding for each node, and predicts edges that were held out.
+
+Over five seeds, the accuracy on Cora is 0.804 ± 0.005. On an edge list, a quarter of the edges are
+the training targets, and neighbours are sampled from the rest. On SNAP's soc-Slashdot0902 the AUC
+is 0.848. Ranking nodes by their degree alone gives 0.862, so this shows the method, and is not a
+good model of that graph.
 """
 
 import argparse

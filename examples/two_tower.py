@@ -3,6 +3,12 @@
 One tower sums up a user's recent films, and the other embeds a film. Each user's last film is held
 out. The default data are 100,004 MovieLens ratings that need no download. Larger sets, whose
 ratings.csv can be passed as it is, are at https://grouplens.org/datasets/movielens/.
+
+The negatives are the other films of the batch, and each film's score is corrected by the logarithm
+of its share of the ratings. The held-out film is ranked among all that the user has not rated. With
+seeds 0, 1 and 2 it is among the first 50 for 0.268, 0.279 and 0.259 of the users, against 0.118 for
+the most popular films. On ml-latest-small the shares are 0.275 and 0.113. With 671 users their
+standard error is about 0.02. The settings were checked only with --validate.
 """
 
 import argparse

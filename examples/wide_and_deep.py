@@ -3,6 +3,10 @@
 FTRL trains the wide part, sparse Adagrad the embeddings, and optax's Adam the dense layers. Get
 train.txt of the Display Advertising Challenge, or a day of the Terabyte Click Logs, from
 https://ailab.criteo.com/ressources/.
+
+It has been run only on a sample of 7,200 rows, with the last tenth held out. Its AUC was 0.740 and
+its log loss 0.447, against 0.736 and 0.445 for scikit-learn's logistic regression. That sample is
+too small to rank the two.
 """
 
 import argparse

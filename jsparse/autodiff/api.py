@@ -45,6 +45,17 @@ def value_and_grad(
     rows. A `SparseTensor` gets a tensor of the same slots, with the gradient of its values.
     Arithmetic on that tensor's leaves raises, so optax needs `jsparse.train.lazy` for it too.
 
+    The numbers are those of `jax.grad`, up to the rounding of sums. A cast row is rounded before it
+    is pooled, and its gradient passes through each cast and scaling in that step's dtype. Where
+    that is float16, whose range is short, the terms of a repeated id are summed first. A pooled
+    lookup writes out a row for each id after a cast to float16, after a scaling together with a
+    cast to 16 bits, and on a GPU after a cast to bfloat16. One with more than twice as many ids as
+    the table has rows, or such a product, changes the whole table, which is the smaller job.
+
+    A slice that is used whole, such as `positions[:length]`, gives slices with all of its rows. It
+    counts as being as large as a table if it has more than 65,536 rows and more than half of the
+    array's, if rows are also looked up in it, or if it is a table of a collection.
+
     Args:
         fun: A function that returns a scalar, or `(scalar, aux)`.
         argnums: Which positional arguments to differentiate.

@@ -56,6 +56,11 @@ def explain(step: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> 
     and compiled but not run, so the arguments are neither changed nor consumed. A table is an array
     of floats among the arguments that the step looks up, and returns or changes.
 
+    An array that is only read, or that the step closes over, is not reported, and the tables of a
+    collection are reported by stack. Arrays are partly told apart by their lengths, so use tables
+    that are longer than the batch. Sharded shapes from `jax.eval_shape` name no devices, so for
+    those call this inside `jax.set_mesh`.
+
     Args:
         step: A function, plain or under `jax.jit`, `nnx.jit` or `eqx.filter_jit`.
         *args: Its arguments. Any array may be a `jax.ShapeDtypeStruct`.

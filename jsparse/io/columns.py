@@ -64,6 +64,9 @@ def from_arrow(
     list is left out, and the other items keep their coordinates. An integer that JAX's dtype would
     truncate is refused, and whole floats that it would round become integers.
 
+    Views, dictionaries and chunks are read like plain columns. An empty string is a value; Arrow's
+    CSV reader makes it a null with `ConvertOptions(strings_can_be_null=True)`.
+
     Args:
         column: An Arrow array, a pandas or Polars series, or what `pyarrow.array` takes.
         num_buckets: Turns the strings or integers into ids with `hash_bucket`.

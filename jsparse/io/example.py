@@ -91,6 +91,11 @@ def parse_example(
     `tf.train.SequenceExample`, a name that the context lacks is looked up in the feature lists,
     and holds the values of all the steps in turn.
 
+    A step without values keeps one place empty. Unlike in TensorFlow, an empty list takes the
+    default value, and a `SparseFeature`'s index outside its size is an error. A `SequenceExample`,
+    records with unpacked numbers or unknown fields, and all records without the native kernels are
+    parsed more slowly.
+
     Args:
         serialized: The records.
         features: For each name in the result, a `FixedLenFeature`, `VarLenFeature` or

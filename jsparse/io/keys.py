@@ -23,6 +23,8 @@ def as_keys(ids: SparseTensor | Items, *, padding: Item | None = None) -> Sparse
     An integer's key is its low and its high word, so `keys.view("int64")` gives it back. A string's
     key is its FarmHash `Fingerprint64`, and differs from that of the integer that it spells.
 
+    Among a hundred million strings, there is one chance in about 4,000 that any two share a key.
+
     Args:
         ids: What `hash_bucket` takes. None, NaN, null and -1 are padding, as is 2^64 - 1, which has
             the same bits. For a column of lists use `from_arrow(column, as_keys=True)`.

@@ -72,6 +72,12 @@ def pad_batch(
 ) -> Batch:
     """Pads a batch that was made elsewhere: by `parse_example`, `from_arrow` or `tf.data`.
 
+    Here and in `batches`, a column of fixed-size lists becomes an array, and one of structs, maps
+    or lists of structs a dict. Whole floats become integers where float32 would round one of them.
+    A missing integer is NaN in a vector that floats hold exactly, and otherwise -1. Floats with NaN
+    that cannot be a vector of ids, because they have several axes or numbers outside -1 to
+    2^31 - 1, stay floats, with a warning if a whole number is rounded.
+
     Args:
         data: A tensor or array, or dicts and tuples of them, whose first axes run over the
             examples. SciPy's and TensorFlow's sparse tensors count as tensors, and so do columns

@@ -94,7 +94,17 @@ class Model(keras.Model):
         validation_batch_size: int | None = None,
         validation_freq: int | list[int] = 1,
     ) -> keras.callbacks.History:
-        """Keras's, which also batches and shuffles sparse input."""
+        """Keras's, which also batches and shuffles sparse input.
+
+        Data in memory are batched on the host. Every batch is padded to the fullest one's number of
+        entries, rounded up to a power of two, so the step is compiled again only for a smaller last
+        batch, or when a shuffle outgrows that capacity. Sparse targets are made dense one batch at
+        a time. Each batch of a generator or a `PyDataset` is padded to a power of two of its own;
+        give its bags one `max_length`, since each shape is compiled apart.
+
+        A `train_step` or `compute_loss` of your own may receive `x` in a packed form, which is only
+        meant to be passed on to the model.
+        """
         validation_batch_size = validation_batch_size or batch_size
         if validation_split and validation_data is None and holds_sparse_input((x, y)):
             examples = Examples(x, y, sample_weight)

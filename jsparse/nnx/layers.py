@@ -185,6 +185,9 @@ class Linear(nnx.Linear):
     kernel's gradient is an `IndexedSlices`. The options hold for it too, and sums are in float32 or
     wider whatever the `precision`. Only a `dot_general` of your own is refused.
 
+    With `dtype` alone it rounds the result and not the operands. A `promote_dtype` of your own is
+    given the whole kernel.
+
     Examples:
         >>> from flax import nnx
         >>> layer = jsparse.nnx.Linear(1000, 3, rngs=nnx.Rngs(0))

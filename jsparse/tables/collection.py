@@ -152,7 +152,14 @@ class TableCollection:
         return Tables(arrays, self._layout), Tables(states, self._layout)
 
     def init_index(self, key: Array) -> TableKeys:
-        """The state of the keyed tables, with no keys yet. `key` seeds the weights of new keys."""
+        """The state of the keyed tables, with no keys yet. `key` seeds the weights of new keys.
+
+        Drawing random numbers for each new key would cost more than the rest of the step. So this
+        draws a pool of 256 rows from the table's initialiser, and each quarter of a new row is
+        copied from a row of the pool that the key's hash chooses. Every column keeps its
+        distribution, but what an initialiser promises of a whole row, such as a norm of one, holds
+        only roughly.
+        """
         return self._keyed.init(key)
 
     def assign(
@@ -169,6 +176,12 @@ class TableCollection:
         Call it first in the step, and give `ids` to `lookup`. A row that gets a new key has fresh
         weights and fresh state in the results. A key without a row counts as padding. The update
         is in place only inside a `jit` that donates the index, the tables and the state.
+
+        On a mesh each shard holds the keys of its own rows, and the counts for `admit_after` are
+        whole on every device. New keys are dealt out to the shards in turn, so until the first
+        eviction the results are those of one device. Each shard evicts among its own rows, so a
+        batch that nearly fills the table may have a key refused while another shard could make
+        room.
 
         Args:
             index: What `init_index` or `assign` returned.

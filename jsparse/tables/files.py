@@ -1,6 +1,6 @@
 """Tables and key indexes in a safetensors file, which is mapped rather than read.
 
-The file's *manifest* says which tensors make up each unit of the pytree. `docs/serving.md` has the
+The file's *manifest* says which tensors make up each unit of the pytree. `docs/files.md` has the
 format.
 """
 

@@ -32,6 +32,12 @@ class KeyIndex:
     given out in order. Results depend only on the batches of keys and their order, not on the
     kernels or the threads.
 
+    The state takes 24 bytes a row, to which "lfu" adds 4 and `admit_after` adds 8. At most 134
+    million keys wait for a row. One of them is mistaken for another once in two million tries, or
+    once in 8,000 if `admit_after` is above 255. Evictions are chosen among at least eight times as
+    many rows as are needed. If a batch has more distinct keys than there are rows, the last new
+    ones are refused.
+
     Args:
         capacity: The number of rows, at most 2^30.
         admit_after: A key gets a row in the batch in which it occurs for this many times in all, at

@@ -47,6 +47,11 @@ def ema(decay: Scalar) -> Ema:
 
     Put it last in an `optax.chain`, where the updates tell it which rows are about to move.
 
+    It is faster before the optimiser, as in `grads, average = ema.update(grads, average, params)`,
+    because the updates are then not written out. That is right only if the optimiser moves no rows
+    but the gradient's. So `multi_steps` and an optimiser with `lazy=False` raise if they are given
+    what `ema` has passed on, though they cannot tell if a `jit` stands in between.
+
     Args:
         decay: A scalar from 0 to 1.
 

@@ -26,6 +26,17 @@ def lazy(tx: optax.GradientTransformation) -> Transformation:
     What needs a whole table, such as LAMB's norm of the weights, raises a `ValueError` that names a
     substitute. Of a `SparseTensor` among the parameters, `tx` sees and trains the values.
 
+    `tx` is traced as if the gradients were dense. What treats each row alone becomes one kernel. A
+    sum or a maximum over all rows takes one more pass over the gradient, and needs the untouched
+    rows' share to be known without reading them, as it is for the gradient's norm. optax's own
+    accumulators are known by their state and refused. One that you wrote is not, and would apply a
+    row's sum only when that row is touched again.
+
+    `update` gives a table an `IndexedSlices` with distinct ids, and adding that keeps a 16-bit
+    table's dtype. A `SparseTensor`'s update has zeros for coordinates, since `optax.apply_updates`
+    adds every leaf, so read only its `.values`. `equinox.apply_updates` cannot be told what a leaf
+    is, so `update` replaces its private test with one that also accepts `IndexedSlices`.
+
     Args:
         tx: The whole transformation, with its chains, masks, schedules and wrappers inside.
 

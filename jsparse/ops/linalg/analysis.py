@@ -164,6 +164,9 @@ def analyze_cholesky(a: SparseTensor, permutation: ArrayLike | None = None) -> C
     The analysis serves every matrix with the same entries in the same order, whatever its values
     and its capacity, and under `jit` too. Any other matrix is refused.
 
+    Padding may lie anywhere between those entries. A call with concrete indices and no analysis
+    makes its own, and the last four of those are remembered.
+
     Args:
         a: `[..., n, n]`, with concrete indices. Its values are not read.
         permutation: `[..., n]`: the order of elimination. By default `amd_ordering(a)`.

@@ -39,6 +39,13 @@ def solve(
     the factor. LU runs on the host, and so does Cholesky off the CPU. The iterative methods run on
     the device.
 
+    The iterative methods are JAX's, and their success is judged by the true residual. Where
+    rounding `x` alone would leave more than `tol`, as on fine grids in float32, they accept what it
+    leaves, up to 5%. If rounding is all that keeps them from `tol`, they start again from their
+    result, at most twice. A preconditioner changes neither the solution nor its derivatives. For
+    "cg" it must be Hermitian and positive definite. The other methods need its transpose in a
+    backward pass, so a function must then be differentiable.
+
     Args:
         a: `[..., n, n]`.
         b: `[..., n]`, or `[..., n, k]` for `k` right-hand sides.

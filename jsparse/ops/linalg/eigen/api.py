@@ -49,6 +49,16 @@ def eigsh(
     solve. Where eigenvalues are equal, only what is the same for every choice of their vectors has
     a derivative, such as their sum or the projection on those vectors.
 
+    So choose a `k` that takes all of some equal eigenvalues or none: the derivative of a vector
+    whose partner was left out raises. Eigenvalues count as equal where rounding, or `tol`, could
+    explain their difference.
+
+    The method is Lanczos with restarts, and matrices of up to about 40 rows are solved densely.
+    `vmap` takes its examples one after another. `sigma` and `M` need a factor. It is Cholesky's if
+    the shift lies outside the spectrum and the pattern is concrete or analysed, and otherwise LU's,
+    on the host. Unlike in SciPy, results repeat, each vector's sign follows a fixed rule, `a`
+    cannot be a function, and there is no `mode`, `Minv` or `OPinv`.
+
     Args:
         a: `[n, n]`, with both triangles stored. They are averaged.
         k: How many pairs, from 1 to `n`.
