@@ -46,10 +46,8 @@ def by_rows() -> jax.NamedSharding:
 
 
 def loss_fn(params: Params, ids: jax.Array, labels: jax.Array) -> jax.Array:
-    rows = jsparse.train.interleave(ids, len(params["table"]))  # Spreads the frequent ids.
-    pooled = jsparse.embedding_lookup_sparse(
-        params["table"], jsparse.SparseTensor.from_padded(rows)
-    )
+    rows = jsparse.tables.interleave(ids, len(params["table"]))  # Spreads the frequent ids.
+    pooled = jsparse.embedding_lookup_sparse(params["table"], rows)
     return optax.sigmoid_binary_cross_entropy(pooled @ params["w"], labels).mean()
 
 
@@ -65,8 +63,8 @@ def step(
 def train(args: argparse.Namespace, checkpoints: ocp.CheckpointManager | None) -> None:
     normal, key = jax.nn.initializers.normal(0.1), jax.random.key(0)
     params = {
-        "table": jsparse.train.init_table(normal, key, (args.rows, WIDTH), by_rows()),
-        "w": jsparse.train.init_table(normal, key, (WIDTH,), jax.P()),
+        "table": jsparse.tables.init_table(normal, key, (args.rows, WIDTH), by_rows()),
+        "w": jsparse.tables.init_table(normal, key, (WIDTH,), jax.P()),
     }
     state, is_chief = OPTIMIZER.init(params), jax.process_index() == 0
     first = (checkpoints and checkpoints.latest_step()) or 0

@@ -356,7 +356,8 @@ def test_embedding_bag():
 
 
 def bag_layers():
-    return [EmbeddingBag(ROWS, WIDTH, "sqrtn", mask_zero=True), layers.Dropout(0.5), Dense(1)]
+    bag = EmbeddingBag(ROWS, WIDTH, combiner="sqrtn", mask_zero=True)
+    return [bag, layers.Dropout(0.5), Dense(1)]
 
 
 def wrapped_sequential():

@@ -119,7 +119,7 @@ class IndexedSlices(metaclass=_NamedWithRemedy):
     _added_to: Callable[[Array], Array]
     # An array, and its sum with these slices, if whoever made them has computed that too.
     _known_sum: tuple[Array, Array] | None = None
-    # Both serve `jsparse.train.interop`: the gradient that these slices were made from, and what
+    # Both serve `jsparse.train.branches`: the gradient that these slices were made from, and what
     # may put equal slices in their place when they are flattened.
     _origin: "IndexedSlices | None" = None
     _flattened_as: "Callable[[IndexedSlices], IndexedSlices] | None" = None

@@ -37,7 +37,7 @@ IDENTITIES = ("pvary", "copy", "sharding_constraint", "reshard")
 _KEEP_ZEROS = ("broadcast_in_dim", "convert_element_type", "reshape", *IDENTITIES)
 RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum")
 SCALINGS = ("mul", "div", "neg")
-# A model may well read all of a table of positions in each step. No taller one is taken for that.
+# A slice up to this height may be of a table of positions, which a model rightly reads whole.
 _MOST_POSITIONS = 2**16
 
 Form = tuple[int, ...] | None
@@ -112,7 +112,7 @@ class Analysis:
         self.out_forms = [self.form(x) for x in jaxpr.outvars]
 
     def passed_inside(self, equation: Equation) -> dict[int, Variable]:
-        """The operands whose rows its jaxprs are given, by their position among those's inputs."""
+        """The row-sparse operands that its jaxprs get, by their position as inputs of those."""
         positions = [] if equation.primitive.name == "shard_map" else whole_operands(equation)
         operands = {n: equation.invars[i] for n, i in enumerate(positions) if i is not None}
         return {n: x for n, x in operands.items() if self.form(x) == ()}
@@ -138,9 +138,8 @@ class Analysis:
             return operands
         if name in IDENTITIES:
             return [operands[position]]
-        if name == "convert_element_type" and jnp.issubdtype(
-            type_of(operands[0]).dtype, jnp.floating
-        ):
+        is_cast = name == "convert_element_type"
+        if is_cast and jnp.issubdtype(type_of(operands[0]).dtype, jnp.floating):
             return operands
         if name == "scatter-add" and scatter_height(equation) is not None:
             return operands[:1]

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import PyTree, TreeDef
+from jsparse._core.aliases import PyTree
 from jsparse._core.dependencies import after
 from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.jaxprs import describe, is_staging, trace, without_dead_code
 from jsparse._core.shadows import stop_shadowing
 from jsparse._core.slices import IndexedSlices, RowTerms, concatenate_terms, is_sparse_or_slices
 from jsparse._core.tensor import is_sparse
+from jsparse._core.trees import spread_over
 from jsparse.autodiff.analysis import Analyses, Analysis
 from jsparse.autodiff.deferral import with_deferred_changes
 from jsparse.autodiff.module_state import call_without_losing_state, without_parameters
@@ -116,8 +117,8 @@ def value_and_grad(
         analysis = Analyses(is_eager).of(backward)
         forms = zip(analysis.out_forms, leaves, strict=True)
         sparse = [i for i, (form, x) in enumerate(forms) if form == () and not is_sparse(x)]
-        for i, is_required in enumerate(_flags(require_sparse, params)):
-            if is_required and not is_sparse(leaves[i]):
+        for i, is_required in enumerate(spread_over(require_sparse, params, is_sparse)):
+            if not is_sparse(leaves[i]) and is_required:
                 _require_sparse(analysis, i, names[i])
         others = value, without_parameters(aux, arrays)
         run = functools.partial(_sparse_backward, analysis, constants, sparse, others)
@@ -156,8 +157,13 @@ def grad(
     both = value_and_grad(
         fun, argnums, has_aux, holomorphic, allow_int, require_sparse=require_sparse
     )
+    return without_value(both, has_aux)
 
-    @functools.wraps(fun)
+
+def without_value(both: Callable[..., PyTree], has_aux: bool) -> Callable[..., PyTree]:
+    """What `grad` returns, from what `value_and_grad` does."""
+
+    @functools.wraps(both)
     def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
@@ -205,19 +211,6 @@ def _check_output(value: object, holomorphic: bool) -> None:
         f"`fun` must return a {'complex' if holomorphic else 'real floating-point'} scalar, but "
         f"returned {found}. Reduce it, or set has_aux=True if it returns a pair."
     )
-
-
-def _flags(require_sparse: PyTree, params: PyTree) -> list[bool]:
-    """One boolean for each leaf of `params`."""
-    is_function = callable(require_sparse) and jax.tree_util.all_leaves([require_sparse])
-    prefix = require_sparse(params) if is_function else require_sparse
-    tree: TreeDef
-    flags, tree = jax.tree.flatten(prefix, is_sparse)
-    return [
-        bool(flag)
-        for flag, subtree in zip(flags, tree.flatten_up_to(params), strict=True)
-        for _ in jax.tree.leaves(subtree, is_sparse)
-    ]
 
 
 def _require_sparse(analysis: Analysis, position: int, name: str) -> None:

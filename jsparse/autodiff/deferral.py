@@ -128,7 +128,7 @@ class _Plan:
 def _evaluate(
     plan: _Plan, constants: Sequence[Array], given: _Views, *inputs: Array
 ) -> tuple[list[Array], _Views]:
-    """A jaxpr's results and their views. `given` has those of its last constants and inputs."""
+    """The results and their views. `given` has those of the inputs, after any of the constants."""
     jaxpr = plan.jaxpr
     pairs = zip(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(given), strict=False)
     views: dict[Variable, View] = {x: view for x, view in pairs if view is not None}

@@ -58,7 +58,7 @@ def evaluate_with_parts(
 ) -> Evaluated:
     """A jaxpr's outputs, and the parts of each `wanted` one.
 
-    They lack what the inputs add, but for those whose parts are `given`, by position.
+    `given` has the parts of some inputs, by position. The caller adds those of the other inputs.
     """
     jaxpr = analysis.jaxpr
     needed = {jaxpr.outvars[i] for i in wanted} | {x for x, _ in analysis.dots.values()}
@@ -178,9 +178,9 @@ def _summed_by_row(parts: Parts, shape: Shape) -> RowTerms:
 def _computed(
     equation: Equation, operands: list[Array], dtype: np.dtype, part: RowTerms
 ) -> RowTerms:
-    """A cast or a scaling of rows whose dense sum has `dtype`, with the roundings of that sum's.
+    """Casts or scales rows, and rounds them as JAX would round their dense sum, of `dtype`.
 
-    The values may be wider than it, as those of a mean are.
+    The values may be wider than `dtype`, as those of a mean are.
     """
     name, after = equation.primitive.name, type_of(equation.outvars[0]).dtype
     if name == "neg":

@@ -92,7 +92,7 @@ class EmbeddingBag(keras.layers.Layer):
         **kwargs: Those of every Keras layer, such as `name` and `dtype`.
 
     Examples:
-        >>> layer = jsparse.keras.EmbeddingBag(1000, 1, "sum", embeddings_initializer="ones")
+        >>> layer = jsparse.keras.EmbeddingBag(9, 1, combiner="sum", embeddings_initializer="ones")
         >>> layer(jsparse.SparseTensor.from_lists([[3, 7], [], [5]])).tolist()
         [[2.0], [0.0], [1.0]]
     """
@@ -101,8 +101,8 @@ class EmbeddingBag(keras.layers.Layer):
         self,
         input_dim: int,
         output_dim: int,
-        combiner: Combiner = "mean",
         *,
+        combiner: Combiner = "mean",
         mask_zero: bool = False,
         embeddings_initializer: str | keras.Initializer = "uniform",
         embeddings_regularizer: str | keras.Regularizer | None = None,
@@ -233,5 +233,5 @@ def _slot_weights(weights: Array | BCOO, ids: Array | BCOO) -> Array:
     )
     if weights.nse != ids.nse:
         raise ValueError(problem)
-    # Keras traces every call, so the lookup's own check on concrete tensors would never run.
+    # Keras traces every call, where the lookup would take a missing weight for zero in silence.
     return guard(weights.data, (weights.indices != ids.indices).any(), "raise", lambda: problem)

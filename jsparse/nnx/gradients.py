@@ -10,7 +10,8 @@ from flax import nnx
 
 from jsparse import autodiff
 from jsparse._core.aliases import PyTree, TreeDef
-from jsparse.autodiff.api import argument_positions
+from jsparse._core.trees import is_function
+from jsparse.autodiff.api import argument_positions, without_value
 
 _Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 # Flax matches the objects inside a transform with those outside by a tag.
@@ -149,14 +150,7 @@ def grad(
     )
 
     def decorate(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        both = differentiate(f)
-
-        @functools.wraps(f)
-        def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
-            value, gradient = both(*args, **kwargs)
-            return (gradient, value[1]) if has_aux else gradient
-
-        return wrapped
+        return without_value(differentiate(f), has_aux)
 
     return decorate if f is None else decorate(f)
 
@@ -214,9 +208,9 @@ def _nodes_in(tree: PyTree) -> list[PyTree]:
 
 
 class _Untouched:
-    """Carries round the transform the arrays that the loss leaves as they were.
+    """Keeps the arrays that the loss did not change out of its results, and puts them back later.
 
-    An update waits for all that the loss returns, so would read each fixed array whole.
+    An update waits for all that the loss returns, so it would read each such array whole.
     """
 
     def __init__(self, inputs: PyTree) -> None:
@@ -235,9 +229,8 @@ class _Untouched:
 
 def _as_flags(require_sparse: PyTree) -> PyTree:
     """Turns one of Flax's filters into what `jsparse.grad` takes, and leaves anything else."""
-    is_function = callable(require_sparse) and jax.tree_util.all_leaves([require_sparse])
     is_filter = isinstance(require_sparse, type | str) or (
-        is_function and len(inspect.signature(require_sparse).parameters) == 2
+        is_function(require_sparse) and len(inspect.signature(require_sparse).parameters) == 2
     )
     if not is_filter:
         return require_sparse

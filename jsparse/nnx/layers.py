@@ -12,12 +12,13 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, DTypeLike, PyTree
-from jsparse._core.checks import as_dense, as_sparse, is_any_sparse, require_choice
+from jsparse._core.checks import as_sparse, is_any_sparse, require_choice
 from jsparse._core.indexing import PADDING, as_indices
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.pool.combiners import Combiner
 from jsparse.nnx.keyed import Index, restart
 from jsparse.ops import embedding_lookup, embedding_lookup_sparse, sparse_dense_matmul
+from jsparse.ops.embedding.lookups import weights_like
 from jsparse.tables import (
     FeatureConfig,
     KeyIndex,
@@ -100,15 +101,10 @@ class EmbeddingBag(nnx.Module):
             ids = self._collection.find(self.index.get_value(), {"ids": ids})["ids"]
         if isinstance(ids, KeyRows):
             ids = ids.rows
-        if not is_any_sparse(ids):
+        if not is_any_sparse(ids):  # Unlike an array, a tensor may be one bag with no batch axis.
             ids = SparseTensor.from_padded(as_indices(ids, "ids"))
             if weights is not None:
-                weights = as_dense(weights, "weights")
-                if weights.shape != ids.shape:
-                    raise ValueError(
-                        f"`weights` has shape {weights.shape}, but `ids` has {ids.shape}."
-                    )
-                weights = weights.ravel()
+                weights = weights_like(ids.shape, weights, "weights").ravel()
         return embedding_lookup_sparse(self.embedding.get_value(), ids, weights, self.combiner)
 
 

@@ -39,8 +39,9 @@ from jsparse.tables.stacks import Tables, zeros_on
 from jsparse.tables.table_keys import TableKeys, on_own_rows
 from jsparse.train.leaves import is_trained
 
-# A form's dtype is stored as its place here. Any other is the table's own.
-_FLOATS = (None, *map(np.dtype, (np.float32, jnp.bfloat16, np.float16, np.float64)))
+# Checkpoints store a form's dtype as its number here. 0 stands for the trained table's own.
+_FLOATS = dict(enumerate(map(np.dtype, (np.float32, jnp.bfloat16, np.float16, np.float64)), 1))
+_NUMBERS_OF_FLOATS = {dtype: number for number, dtype in _FLOATS.items()}
 _SAMPLES = 256
 
 
@@ -121,8 +122,7 @@ class Changes(NamedTuple):
         revision = [*_random_words(), *_random_words(), 0]
         write_tables(path, tree, _described(revision))
         forms = [
-            (_FLOATS.index(dtype) if dtype in _FLOATS[1:] else 0, bits or 0)
-            for dtype, bits in (x.form for x in members.values())
+            (_NUMBERS_OF_FLOATS.get(x.form.dtype, 0), x.form.bits or 0) for x in members.values()
         ]
         samples = [_checksums(x, x.form) for x in members.values()]
         return self._restarted(indexes, samples, revision)._replace(forms=_like(self.forms, forms))
@@ -147,7 +147,7 @@ class Changes(NamedTuple):
             members.values(), np.asarray(self.forms), np.asarray(self.samples), strict=True
         )
         for member, (dtype, bits), expected in states:
-            form = Form(_FLOATS[dtype] or member.form.dtype, int(bits) or None)
+            form = Form(_FLOATS.get(dtype, member.form.dtype), int(bits) or None)
             is_changed = marks[member.name]
             samples.append(_checked_samples(member, form, is_changed, expected))
             tensors += _changed_rows(member, form, np.flatnonzero(is_changed))
@@ -215,7 +215,10 @@ def _marked(marks: Array, grad: PyTree) -> Array:
     if grad is None or not is_trained(grad):
         return marks
     if np.shape(grad)[:1] != marks.shape:
-        raise ValueError(f"`grads` has shape {grad.shape} for a table of {marks.shape} rows.")
+        raise ValueError(
+            f"`grads` has shape {grad.shape} for a table of {marks.size} rows. After a change of "
+            "shapes, start again with `Changes.init` and `save_base`."
+        )
     if not is_slices(grad):
         return jnp.ones_like(marks)
     return on_own_rows(_set, [marks], [], whole(grad.indices).ravel())[0]
@@ -241,7 +244,7 @@ def _described(revision: list[int]) -> Record:
 
 
 def _seen_rows(index: Index, since: np.ndarray) -> np.ndarray:
-    """The rows whose keys were seen after that clock, among which are all that have a new one."""
+    """The rows whose keys were seen after the clock `since`. They include all with a new key."""
     entries, clock = index.entries, np.asarray(index.state.clock)
     pieces = entries.pieces(range(int(index.state.size)), entries.form)
     ages = np.concatenate([np.zeros(0, np.uint32), *(clock - x[:, LAST_SEEN] for x in pieces)])
@@ -249,7 +252,10 @@ def _seen_rows(index: Index, since: np.ndarray) -> np.ndarray:
 
 
 def _tables_of(index: Index, members: Mapping[str, Member]) -> list[str]:
-    """Those that it may serve: of the tables with its height and name, the nearest in `tree`."""
+    """The tables whose rows an index may be giving out, which nothing records.
+
+    They have its height and its name, and among such tables their paths are the nearest to its own.
+    """
     steps, own = index.name.split("."), index.entries
     nearness = {
         name: sum(itertools.takewhile(bool, map(operator.eq, steps, name.split("."))))

@@ -306,7 +306,7 @@ class TableCollection:
             found = repr(value) if isinstance(value, Tables) else f"a {type(value).__name__}"
             raise ValueError(
                 f"`{name}` is {found}, but must be Tables of this collection, on its mesh. Convert "
-                "others with jsparse.train.unstack_tables and stack_tables."
+                "others with jsparse.tables.unstack_tables and stack_tables."
             )
 
     def _stacks_in(self, tables: Tables) -> Mapping[str, Stack]:

@@ -37,7 +37,10 @@ def grow(tree: PyTree, like: SameTree) -> SameTree:
         name = f"tree{jax.tree_util.keystr(path)}"
         is_alike = type(old) is type(new) or (is_stacked(new) and isinstance(old, Mapping))
         if _is_unit(new) and not (is_alike and _names(old) == _names(new)):
-            raise ValueError(f"`{name}` is {_described(old)}, but `like` has {_described(new)}.")
+            raise ValueError(
+                f"`{name}` is {_described(old)}, but `like` has {_described(new)}. Give both the "
+                "same tables: only their numbers of rows may differ."
+            )
         if isinstance(new, Tables):
             return _grown_tables(old, new, name)
         if isinstance(new, Stacked):
@@ -58,9 +61,7 @@ def _is_unit(node: object) -> bool:
 
 
 def _names(node: object) -> set[str]:
-    if isinstance(node, Mapping):
-        return set(node)
-    return {name for stack in getattr(node, "layout", ()) for name in stack.names}
+    return set(node) if isinstance(node, Mapping) else getattr(node, "_names", set())
 
 
 def _described(node: object) -> str:

@@ -26,14 +26,15 @@ from jsparse.tables.stacks import Stack, stack_of, table_of, zeros_on
 
 Evict: TypeAlias = Literal["lru", "lfu"] | None
 
-# Every device has all the sets, so their number is bounded.
+# Keys that wait for a row are counted in sets. Every device holds all sets, hence the upper bound.
 _ROWS_PER_SET, _FEWEST_SETS, _MOST_SETS = 4, 256, 2**24
 
 
 class KeyState(NamedTuple):
     """The state of a `KeyIndex`. Checkpoints store its field names.
 
-    The three totals are uint32, and start again from 0 after 2^32 - 1.
+    Read `size` and the three totals, and treat the other fields as private. The totals are uint32,
+    and start again from 0 after 2^32 - 1.
     """
 
     size: Array
@@ -154,10 +155,8 @@ class KeyShards:
         scalars: PyTree = {name: self.copied(parts[name], x) for name, x in _SCALARS.items()}
         state = self.init()._replace(**scalars)
         # Another number of sets would put the counts where no key looks for them.
-        if (
-            state.sightings is not None
-            and np.shape(parts.get("sightings", 0)) == self._sightings_shape
-        ):
+        has_same_sets = np.shape(parts.get("sightings", 0)) == self._sightings_shape
+        if state.sightings is not None and has_same_sets:
             state = state._replace(sightings=self.copied(parts["sightings"], np.uint32))
         if state.chains.counts is not None and "counts" in parts:
             state = state._replace(chains=state.chains._replace(counts=by_row(parts["counts"])))

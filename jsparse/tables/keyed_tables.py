@@ -33,16 +33,16 @@ News: TypeAlias = Mapping[Stack, Sequence[NewRows]]
 
 @dataclasses.dataclass(frozen=True)
 class KeyedTables:
+    """The keyed part of a `TableCollection`, which the layers for Flax use too."""
+
     features: Mapping[str, FeatureConfig]
     stack_of: Mapping[str, Stack]  # By the table's name.
 
     def init(self, key: Array) -> TableKeys:
         pools = {}
         for table, shards in self._shards():
-            initializer, shape = (
-                table.initializer or default_initializer,
-                (shards.capacity, table.dim),
-            )
+            initializer = table.initializer or default_initializer
+            shape = (shards.capacity, table.dim)
             pools[shards] = new_pool(initializer, key_of_table(key, table.name), shape, table.dtype)
         return empty_keys(pools)
 
@@ -92,9 +92,8 @@ class KeyedTables:
     def _shards(self) -> Iterator[tuple[TableConfig, KeyShards]]:
         for name, table in sorted({x.table.name: x.table for x in self.features.values()}.items()):
             if index := as_key_index(table.keyed, table.vocabulary_size):
-                alone = dataclasses.replace(
-                    self.stack_of[name], names=(name,), sizes=(index.capacity,)
-                )
+                stack = self.stack_of[name]
+                alone = Stack((name,), (index.capacity,), stack.mesh, stack.axes)
                 yield table, KeyShards(alone, index.admit_after, index.evict)
 
     def _require_own(self, index: object) -> None:

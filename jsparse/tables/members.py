@@ -24,13 +24,12 @@ from jsparse._core.round_sizes import FEW_ROWS, round_size
 from jsparse.kernels.products.kernel import gather_rows
 from jsparse.kernels.quantized.layout import Layout
 from jsparse.tables.key_shards import KeyState
-from jsparse.tables.quantization import quantized
+from jsparse.tables.quantization import NUMBERS_IN_A_PIECE, quantized
 from jsparse.tables.quantized import QuantizedTable
 from jsparse.tables.stacks import Stack, Stacked, Tables
 from jsparse.tables.table_keys import TableKeys, on_own_rows, overwritten
 
 Path: TypeAlias = Sequence[str | int]
-_MOST_NUMBERS = 2**21  # In a piece.
 
 
 def is_unit(node: object) -> bool:
@@ -101,7 +100,7 @@ class Member:
         for piece, count in _padded_pieces(ids, math.prod(self.shape[1:])):
             rows = _read(self.data, self.places(piece))
             if form != self.form:
-                rows = rows.astype(form.dtype)
+                rows = np.asarray(rows).astype(form.dtype, copy=False)  # JAX may lack float64.
                 if form.bits:
                     rows = quantized(rows, form.bits, f"Table {self.name!r}", piece).data
             yield np.asarray(rows)[:count]
@@ -180,7 +179,7 @@ def _checked(table: PyTree, name: str) -> AnyArray | QuantizedTable:
 
 def _padded_pieces(ids: np.ndarray | range, width: int) -> Iterator[tuple[np.ndarray, int]]:
     """Pieces of one length, each with the number of its ids. The last id fills the rest."""
-    length = min(round_size(len(ids), FEW_ROWS), max(1, _MOST_NUMBERS // max(width, 1)))
+    length = min(round_size(len(ids), FEW_ROWS), max(1, NUMBERS_IN_A_PIECE // max(width, 1)))
     for start in range(0, len(ids), length):
         own = ids[start : start + length]
         piece = np.arange(own.start, own.stop) if isinstance(own, range) else own.astype(np.int64)
@@ -205,9 +204,9 @@ def written(array: AnyArray, rows: np.ndarray, values: np.ndarray) -> AnyArray:
     if isinstance(array, np.ndarray):
         array[rows] = values
         return array
-    is_plain = [x.platform for x in array.devices()] == ["cpu"]
+    is_on_one_cpu = [x.platform for x in array.devices()] == ["cpu"]
     for slots, count in _padded_pieces(range(len(rows)), math.prod(array.shape[1:])):
-        if is_plain and is_widened_in_loops(array.dtype):
+        if is_on_one_cpu and is_widened_in_loops(array.dtype):
             array = _write_one_by_one(array, rows[slots], values[slots])
         else:
             own = np.where(np.arange(len(slots)) < count, rows[slots], PADDING)

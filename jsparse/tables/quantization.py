@@ -20,7 +20,7 @@ from jsparse.tables.quantized import BITS, QuantizedTable
 from jsparse.tables.stacks import Tables
 
 _Ids = range | np.ndarray
-_NUMBERS_IN_A_PIECE = 2**21
+NUMBERS_IN_A_PIECE = 2**21
 
 
 @overload
@@ -71,7 +71,7 @@ def quantized(table: ArrayLike, bits: int, name: str, ids: _Ids | None = None) -
     if array.ndim == 0 or 0 in array.shape[1:]:
         raise ValueError(f"{name} has shape {array.shape}, but must have rows that hold numbers.")
     ids = range(len(array)) if ids is None else ids
-    is_on_host = isinstance(array, np.ndarray) and array.size > _NUMBERS_IN_A_PIECE
+    is_on_host = isinstance(array, np.ndarray) and array.size > NUMBERS_IN_A_PIECE
     if is_on_host and not is_under_jit():
         data = _encoded_from_host(np.asarray(array), bits, name, ids)
     else:
@@ -100,7 +100,7 @@ def _encoded_or_refused(table: AnyArray, bits: int, name: str, ids: _Ids) -> Arr
 
 
 def _encoded_from_host(table: np.ndarray, bits: int, name: str, ids: _Ids) -> Array:
-    length = max(1, _NUMBERS_IN_A_PIECE // math.prod(table.shape[1:]))
+    length = max(1, NUMBERS_IN_A_PIECE // math.prod(table.shape[1:]))
     data = jnp.zeros((len(table), Layout(bits, table.shape[1:]).row_bytes), np.uint8)
     for start in range(0, len(table), length):
         start = min(start, len(table) - length)  # Pieces of one length compile once.

@@ -194,8 +194,3 @@ class QuantizedTable(EncodedTable):
 @jax.jit
 def _decoded(table: QuantizedTable) -> Array:
     return table._layout.decode(table.data).astype(table.dtype)
-
-
-def is_quantized(node: object) -> bool:
-    """For `is_leaf`."""
-    return isinstance(node, QuantizedTable)

@@ -59,7 +59,8 @@ class Replica:
             writes = list(_writes(delta, members, indexes))
         by_array = collections.defaultdict(list)
         for write in writes:
-            if len(write.rows) and not getattr(write.array, "flags", {"W": True})["W"]:
+            is_read_only = isinstance(write.array, np.ndarray) and not write.array.flags.writeable
+            if is_read_only and len(write.rows):
                 raise ValueError("`tables` holds a NumPy array that is read-only. Copy it first.")
             by_array[id(write.array)].append(write)
         new = {}

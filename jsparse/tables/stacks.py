@@ -30,7 +30,7 @@ class Stack:
     names: tuple[str, ...]
     sizes: tuple[int, ...]
     mesh: Mesh | None
-    axes: MeshAxes  # Those that split the rows. None of them: whole on every device.
+    axes: MeshAxes  # Those that split the rows. If there are none, every device has all rows.
 
     @functools.cached_property
     def key(self) -> str:
@@ -65,7 +65,7 @@ class Stack:
 
     def unstacked_height(self, name: str) -> int:
         """Padded until each shard can send an equal part to every other."""
-        return _round_up(self.size(name), self.num_shards**2)
+        return self.size(name) + -self.size(name) % self.num_shards**2
 
     def places_of(self, name: str, ids: SameArray) -> SameArray:
         """The rows of ids that are in range for one table."""
@@ -108,7 +108,9 @@ class _Member:
 class Stacked(abc.ABC):
     """A pytree whose arrays depend on the mesh, and which can be a dict by table name instead."""
 
-    layout: tuple[Stack, ...]
+    @property
+    @abc.abstractmethod
+    def _names(self) -> set[str]: ...
 
     @abc.abstractmethod
     def _unstacked(self) -> dict[str, PyTree]: ...
@@ -116,9 +118,6 @@ class Stacked(abc.ABC):
     @abc.abstractmethod
     def _restacked(self, by_name: Mapping[str, PyTree]) -> "Stacked":
         """Another with this one's layout. Reads only this one's shapes and dtypes."""
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({' | '.join(', '.join(x.names) for x in self.layout)})"
 
 
 @jax.tree_util.register_dataclass
@@ -132,6 +131,13 @@ class Tables(Stacked):
 
     stacks: dict[str, PyTree]
     layout: tuple[Stack, ...] = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"Tables({' | '.join(', '.join(x.names) for x in self.layout)})"
+
+    @property
+    def _names(self) -> set[str]:
+        return {name for stack in self.layout for name in stack.names}
 
     def _unstacked(self) -> dict[str, PyTree]:
         return {
@@ -196,7 +202,7 @@ def stack_tables(tree: PyTree, like: PyTree) -> PyTree:
     def stack_node(model: PyTree, node: PyTree) -> PyTree:
         if not is_stacked(model):
             return node
-        names = sorted(name for stack in model.layout for name in stack.names)
+        names = sorted(model._names)
         if not isinstance(node, Mapping) or sorted(node) != names:
             found = sorted(node) if isinstance(node, Mapping) else f"a {type(node).__name__}"
             raise ValueError(f"`like` has the tables {names}, but there `tree` has {found}.")
@@ -206,7 +212,10 @@ def stack_tables(tree: PyTree, like: PyTree) -> PyTree:
 
 
 def with_own_nodes(tree: SameTree) -> SameTree:
-    """Flax's optimiser turns the state of `Tables` into a mapping. Beside them, this undoes it."""
+    """Flax's optimiser turns the state of `Tables` into a mapping. This makes it `Tables` again.
+
+    The mapping has lost its layout, so `tree` must hold the tables themselves too.
+    """
     tables = [x for x in jax.tree.leaves(tree, is_stacked) if isinstance(x, Tables)]
     layouts = {frozenset(x.stacks): x.layout for x in tables}
 
@@ -245,10 +254,6 @@ def zeros_on(sharding: NamedSharding | None) -> Callable[..., Array]:
 
 def is_stacked(node: object) -> bool:
     return isinstance(node, Stacked)
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def _has_rows(stack: Stack, leaf: Shaped) -> bool:

@@ -61,7 +61,7 @@ def _restore_tables(flax: ModuleType, target: Tables, state: _StateDict) -> Tabl
         raise ValueError(
             f"The target at {flax.current_path()} is {target}, but the stored tables have other "
             "names or sizes, or lay on another mesh. To change the mesh, save the result of "
-            "jsparse.train.unstack_tables, and pass what is restored to stack_tables."
+            "jsparse.tables.unstack_tables, and pass what is restored to stack_tables."
         )
     return Tables(flax.from_state_dict(target.stacks, state["stacks"], "stacks"), target.layout)
 
@@ -77,7 +77,10 @@ def _restore_keys(flax: ModuleType, target: TableKeys, state: _StateDict) -> Tab
 
 def _restore_quantized(target: QuantizedTable, state: _StateDict) -> QuantizedTable:
     if state["data"].shape[1:] != target.data.shape[1:]:
-        raise ValueError(f"The target is {target}, but the stored rows have another width or bits.")
+        raise ValueError(
+            f"The target is {target}, but the stored rows have another width or bits. Restore "
+            "into a table that is quantised as the saved one was."
+        )
     return dataclasses.replace(target, data=state["data"])
 
 

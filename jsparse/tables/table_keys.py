@@ -15,7 +15,7 @@ from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.keys.renew import POOL_ROWS, renew
 from jsparse.tables.key_index import Keys, flat_keys, in_places_of
 from jsparse.tables.key_shards import Assignment, KeyShards, KeyState
-from jsparse.tables.stacks import Stack, Stacked
+from jsparse.tables.stacks import Stacked
 from jsparse.train.interop import Init
 from jsparse.train.restart import restart_rows
 
@@ -36,7 +36,8 @@ class KeyRows:
 class TableKeys(Stacked):
     """The keys of a collection's keyed tables, as a pytree. `[name]` is one table's `KeyState`.
 
-    Like `Tables`, it depends on the mesh, so save it through `unstack_tables`.
+    Like `Tables`, it depends on the mesh, so save it through `unstack_tables`. Checkpoints store
+    its field names, but treat the fields themselves as private.
     """
 
     states: dict[str, KeyState]
@@ -46,9 +47,12 @@ class TableKeys(Stacked):
     def __getitem__(self, name: str) -> KeyState:
         return self.states[name]
 
+    def __repr__(self) -> str:
+        return f"TableKeys({' | '.join(self._by_name)})"
+
     @property
-    def layout(self) -> tuple[Stack, ...]:  # type: ignore[override]
-        return tuple(x.stack for x in self.shards)
+    def _names(self) -> set[str]:
+        return set(self._by_name)
 
     @property
     def _by_name(self) -> dict[str, KeyShards]:
@@ -67,7 +71,7 @@ class TableKeys(Stacked):
             if pool.shape != model.shape:
                 raise ValueError(
                     f"The keys of {name!r} were saved with rows of width {pool.shape[1]}, but the "
-                    f"table now has {model.shape[1]}."
+                    f"table now has {model.shape[1]}. Give it the same `dim`."
                 )
             states[name] = shards.restored(by_name[name])
             pools[name] = shards.copied(pool, model.dtype)
@@ -85,7 +89,10 @@ class NewRows(NamedTuple):
 def new_pool(
     initializer: Callable[..., Array], key: Array, shape: Shape, dtype: DTypeLike
 ) -> Array:
-    """Rows from tables of this shape, on which an initialiser's scale may depend."""
+    """The rows that new keys' first weights are mixed from.
+
+    They are cut from tables of the whole `shape`, since an initialiser's scale may depend on it.
+    """
 
     def first_rows(key: Array) -> Array:
         draws = -(-POOL_ROWS // shape[0])

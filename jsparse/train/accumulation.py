@@ -140,9 +140,8 @@ class Accumulator:
         grad = leaves.widened(grad)
         leaves.check_gradient(grad, total, f"grads{path}", f"state.sums{path}")
         if not isinstance(total, IndexedSlices):
-            return jnp.where(
-                is_fresh, total + leaves.densified(grad).astype(total.dtype), total
-            ), None
+            added = total + leaves.densified(grad).astype(total.dtype)
+            return jnp.where(is_fresh, added, total), None
         if not isinstance(grad, IndexedSlices):
             raise TypeError(
                 f"`grads{path}` is dense, but `init` was given IndexedSlices for it. "
@@ -195,8 +194,8 @@ def _zeros(capacity: int, grad: Gradient) -> Gradient | None:
     if not isinstance(grad, IndexedSlices):
         return jnp.zeros(grad.shape, dtype)
     slots = min(capacity, grad.shape[0])
-    id_dtype = jax.dtypes.canonicalize_dtype(np.int32 if grad.shape[0] < 2**31 else np.int64)
-    terms = RowTerms(jnp.full(slots, PADDING, id_dtype), jnp.zeros((slots, *grad.shape[1:]), dtype))
+    ids = jnp.full(slots, PADDING, leaves.id_dtype(grad.shape[0]))
+    terms = RowTerms(ids, jnp.zeros((slots, *grad.shape[1:]), dtype))
     return IndexedSlices._from_terms(terms, grad.shape)
 
 

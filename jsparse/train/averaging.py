@@ -28,8 +28,9 @@ class EmaState(NamedTuple):
     count: Array  # type: ignore[assignment]
     """The number of steps taken."""
     average: PyTree
-    """Each row's average as it was after the step `last_step`. Its weights have not moved since."""
+    """Each row's average as it was after its `last_step`."""
     last_step: PyTree
+    """For each row, the last step that moved it."""
 
 
 class Ema(Picklable):
@@ -123,10 +124,10 @@ def ema(decay: Scalar) -> Ema:
     ) -> tuple[PyTree, PyTree]:
         updates, state = unmarked(updates, state, params, **extra_args)
         for slices in filter(is_slices, jax.tree.leaves(updates, is_slices)):
-            vars(slices)["_is_averaged"] = True
+            object.__setattr__(slices, "_is_averaged", True)
         return updates, state
 
-    transformation = Ema(_init, update).made_by(ema, decay)
+    transformation = Ema(_init, update)._made_by(ema, decay)
     transformation.read = read
     return transformation
 

@@ -11,7 +11,7 @@ from jsparse._core.aliases import DTypeLike, PyTree, SameTree, TreeDef
 from jsparse._core.slices import is_slices
 from jsparse._core.tensor import is_sparse
 from jsparse.ops.tensor.dense import to_dense
-from jsparse.train.interop import refuse_integer_tables
+from jsparse.train.leaves import refuse_integer_tables
 from jsparse.train.optimizer import Optimizer, State
 from jsparse.train.settings import with_checked_settings
 from jsparse.train.transforms import apply_updates
@@ -100,7 +100,7 @@ class Combined:
     def _update_others(
         self, grads: PyTree, state: CombinedState, params: PyTree, extra: dict[str, PyTree]
     ) -> PyTree:
-        # A leaf that this step does not use, or only looks up, may have slices after all.
+        # A dense parameter too has slices in a step that only looks it up, or does not use it.
         grads = jax.tree.map(lambda x: to_dense(x) if is_slices(x) else x, grads, is_leaf=is_slices)
         refuse_integer_tables(grads, params)
         dense, own = optax.with_extra_args_support(self._dense), with_checked_settings(state.dense)

@@ -6,16 +6,14 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Self, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from jsparse._core.aliases import PyTree, SameTree, TreeDef
-from jsparse._core.indexing import PADDING
-from jsparse._core.jaxprs import current_trace, is_closed_over
-from jsparse._core.slices import IndexedSlices, RowTerms, is_slices
-from jsparse.train.leaves import refuse_untrainable
+from jsparse._core.slices import is_slices
+from jsparse._core.trees import by_name, by_path
+from jsparse.train.branches import fitted_to_branch
 
 # `step(grads, state, params, **extra_args)` gives the changes, the changed parameters and the new
 # state. Whichever of the first two goes unused costs nothing. `params` may be None, and a leaf that
@@ -29,7 +27,7 @@ class Picklable(optax.GradientTransformationExtraArgs):
 
     _call: Callable[[], "Picklable"]
 
-    def made_by(self, maker: Callable[..., "Picklable"], *args: object, **kwargs: object) -> Self:
+    def _made_by(self, maker: Callable[..., "Picklable"], *args: object, **kwargs: object) -> Self:
         self._call = functools.partial(maker, *args, **kwargs)
         return self
 
@@ -106,13 +104,6 @@ def _mark_as_updates(changes: PyTree, grads: PyTree) -> None:
             object.__setattr__(change, "_is_averaged", path in averaged)
 
 
-def refuse_integer_tables(grads: PyTree, params: PyTree) -> None:
-    weights = by_path(params)
-    for path, grad in by_path(grads).items():
-        name = jax.tree_util.keystr(path)
-        refuse_untrainable(weights.get(path), grad, f"grads{name}", f"params{name}")
-
-
 def refuse_earlier_average(grads: PyTree, what: str) -> None:
     """For a step that moves other rows than those of the gradient that `ema` has just seen."""
     if any(is_slices(x) and x._is_averaged for x in jax.tree.leaves(grads, is_slices)):
@@ -120,19 +111,6 @@ def refuse_earlier_average(grads: PyTree, what: str) -> None:
             f"jsparse.train.ema comes before {what}, which moves rows that the gradient does not "
             "touch, so the average would miss their moves. Put ema last in the chain."
         )
-
-
-def by_path(tree: PyTree) -> dict[jax.tree_util.KeyPath, PyTree]:
-    """The leaves of a pytree, among which `IndexedSlices` count."""
-    return dict(jax.tree.leaves_with_path(tree, is_slices))
-
-
-def by_name(tree: PyTree) -> dict[tuple[str, ...], Array]:
-    """The leaves of a pytree by the names on their way, whatever the kinds of its nodes."""
-    return {
-        tuple(jax.tree_util.keystr((step,), simple=True) for step in path): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
 
 
 def jit_of_arrays(function: Callable[..., SameTree]) -> Callable[..., SameTree]:
@@ -194,52 +172,3 @@ def _show_equinox_the_leaves() -> None:
 
 def _is_one_update(node: object) -> bool:
     return node is None or is_slices(node)
-
-
-def fitted_to_branch(changes: SameTree, grads: PyTree) -> SameTree:
-    """Makes changes fit a `cond` whose other branch returns zeros like the gradient.
-
-    That is how `optax.apply_if_finite` calls us. A change needs a row for each id, which a pooled
-    lookup's gradient lacks. So that gradient is written out for the other branch, as dead code.
-    """
-    origins = {
-        path: grad._origin or grad
-        for path, grad in by_path(grads).items()
-        if is_slices(grad) and (grad._origin or is_closed_over(grad._leaves[1]))
-    }
-
-    def fit(path: jax.tree_util.KeyPath, change: PyTree) -> PyTree:
-        if path not in origins or not is_slices(change):
-            return change
-        origin = origins[path]
-        if _types(change) != _types(origin):
-            change = _written_out(change, max(change.capacity, origin.capacity), origin.dtype)
-        if _types(change) != _types(origin):
-            _write_out_in_next_branch(origin, change.capacity)
-        object.__setattr__(change, "_origin", origin)
-        return change
-
-    return jax.tree.map_with_path(fit, changes, is_leaf=is_slices) if origins else changes
-
-
-def _types(slices: IndexedSlices) -> list[object]:
-    return [None if x is None else (x.shape, x.dtype) for x in slices._leaves]
-
-
-def _written_out(slices: IndexedSlices, capacity: int, dtype: np.dtype) -> IndexedSlices:
-    more = [(0, capacity - slices.capacity)]
-    ids = jnp.pad(slices.indices, more, constant_values=PADDING)
-    values = jnp.pad(slices.values.astype(dtype), more + [(0, 0)] * (slices.ndim - 1))
-    return IndexedSlices._from_terms(RowTerms(ids, values), slices.shape)
-
-
-def _write_out_in_next_branch(grad: IndexedSlices, capacity: int) -> None:
-    this_branch = current_trace()
-
-    def flattened_as(own: IndexedSlices) -> IndexedSlices:
-        if current_trace() is this_branch:
-            return own
-        object.__delattr__(own, "_flattened_as")
-        return _written_out(own, capacity, own.dtype) if is_closed_over(own._leaves[1]) else own
-
-    object.__setattr__(grad, "_flattened_as", flattened_as)

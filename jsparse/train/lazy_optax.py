@@ -11,9 +11,10 @@ from jax import Array
 from jsparse._core.aliases import PyTree
 from jsparse._core.slices import is_sparse_or_slices
 from jsparse._core.tensor import SparseTensor, is_sparse
+from jsparse._core.trees import by_path
 from jsparse.ops.embedding.table import refuse_encoded_tables
 from jsparse.train import leaves
-from jsparse.train.interop import Transformation, as_transformation, by_path, refuse_integer_tables
+from jsparse.train.interop import Transformation, as_transformation
 from jsparse.train.settings import with_checked_settings
 from jsparse.train.touched_rows.evaluation import change_touched_rows
 
@@ -66,7 +67,7 @@ def lazy(tx: optax.GradientTransformation) -> Transformation:
 
         tensors = _tensors_in(grads) | _tensors_in(params)
         grads, params = _without_patterns(grads, tensors), _without_patterns(params, tensors)
-        refuse_integer_tables(grads, params)
+        leaves.refuse_integer_tables(grads, params)
         state = with_checked_settings(state)
         changes, new, state = change_touched_rows(dense_step, grads, state, params)
         # optax adds a change to each leaf of a tensor, so that of the coordinates must be zero.
@@ -77,7 +78,7 @@ def lazy(tx: optax.GradientTransformation) -> Transformation:
         refuse_encoded_tables(params)
         return with_checked_settings(tx.init(_without_patterns(params, _tensors_in(params))))
 
-    return as_transformation(init, step).made_by(lazy, tx)
+    return as_transformation(init, step)._made_by(lazy, tx)
 
 
 def _changed(params: PyTree, changes: PyTree) -> PyTree:

@@ -1,6 +1,5 @@
 """An optimiser's work on one parameter."""
 
-from collections.abc import Callable
 from typing import TypeVar, cast
 
 import jax
@@ -8,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import DTypeLike, PyTree, Scalar, TreeDef
+from jsparse._core.aliases import DTypeLike, PyTree, Scalar
 from jsparse._core.dependencies import never
 from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.slices import IndexedSlices, is_slices
+from jsparse._core.trees import by_path
 from jsparse.kernels.row_update.changes import change_rows
 from jsparse.kernels.row_update.rule import RowUpdate
 from jsparse.ops.embedding.table import ArrayTable, Table, as_table
@@ -37,8 +37,15 @@ def refuse_untrainable(param: PyTree, grad: PyTree, name: str, param_name: str) 
         )
 
 
+def refuse_integer_tables(grads: PyTree, params: PyTree) -> None:
+    weights = by_path(params)
+    for path, grad in by_path(grads).items():
+        name = jax.tree_util.keystr(path)
+        refuse_untrainable(weights.get(path), grad, f"grads{name}", f"params{name}")
+
+
 def zeros_for(grad: Gradient) -> Array:
-    """Zeros like the leaf that has this gradient. One of integers has float0, or a sealed one."""
+    """Zeros like the leaf that has this gradient. A float0 or sealed one belongs to integers."""
     return jnp.zeros(grad.shape, grad.dtype if jnp.issubdtype(grad.dtype, jnp.number) else np.int32)
 
 
@@ -57,17 +64,8 @@ def weights_of(param: PyTree) -> PyTree:
     return found[0]
 
 
-def spread_over(setting: PyTree, params: PyTree, is_leaf: Callable[[object], bool]) -> list[PyTree]:
-    """A value for each leaf, from a prefix of `params` or a function from them to one."""
-    is_function = callable(setting) and jax.tree_util.all_leaves([setting])
-    prefix = setting(params) if is_function else setting
-    tree: TreeDef
-    values, tree = jax.tree.flatten(prefix, lambda x: x is None)
-    return [
-        value
-        for value, subtree in zip(values, tree.flatten_up_to(params), strict=True)
-        for _ in jax.tree.leaves(subtree, is_leaf)
-    ]
+def id_dtype(num_rows: int) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(np.int32 if num_rows < 2**31 else np.int64)
 
 
 def widened(grad: SameGradient) -> SameGradient:

@@ -18,6 +18,7 @@ from jsparse._core.indexing import PADDING, along_rows, in_range, take_rows
 from jsparse._core.mesh import explicit_mesh, whole
 from jsparse._core.slices import IndexedSlices, RowTerms, is_slices, is_sparse_or_slices
 from jsparse._core.tensor import is_sparse
+from jsparse._core.trees import spread_over
 from jsparse.kernels.group.kernel import group
 from jsparse.kernels.row_update.kernel import update_rows
 from jsparse.kernels.row_update.rule import Role
@@ -94,7 +95,7 @@ def multi_steps(
     def init(params: PyTree) -> MultiStepsState:
         tree: TreeDef
         own, tree = jax.tree.flatten(params, is_sparse)
-        sums = [*map(_no_sums, own, leaves.spread_over(capacity, params, is_sparse))]
+        sums = [*map(_no_sums, own, spread_over(capacity, params, is_sparse))]
         mini_step, steps = jnp.zeros((), np.int32), jnp.zeros((), np.int32)
         return MultiStepsState(mini_step, steps, inner.init(params), *_as_trees(tree, sums))
 
@@ -137,7 +138,7 @@ def multi_steps(
             refuse_earlier_average(grads, "multi_steps")
 
     options = {"capacity": capacity, "use_grad_mean": use_grad_mean, "on_error": on_error}
-    return as_transformation(init, step, check).made_by(multi_steps, opt, every_k, **options)
+    return as_transformation(init, step, check)._made_by(multi_steps, opt, every_k, **options)
 
 
 def _as_trees(tree: TreeDef, sums: list[_Sums | None]) -> tuple[PyTree, PyTree]:
@@ -155,7 +156,7 @@ def _no_sums(param: PyTree, capacity: int | None) -> _Sums | None:
     capacity = None if capacity is None or is_sparse(param) else as_size(capacity, "capacity")
     rows = jnp.atleast_1d(param.values if is_sparse(param) else param)
     dtype = accumulator_dtype(rows.dtype)
-    id_dtype = jax.dtypes.canonicalize_dtype(np.int32 if len(rows) < 2**31 else np.int64)
+    id_dtype = leaves.id_dtype(len(rows))
     if capacity is None or capacity >= len(rows):
         return _Sums(leaves.filled(rows, PADDING, id_dtype, True), jnp.zeros_like(rows, dtype))
     values = jnp.zeros((capacity, *rows.shape[1:]), dtype)

@@ -17,6 +17,7 @@ from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import is_concrete
 from jsparse._core.slices import is_slices
+from jsparse._core.trees import spread_over
 from jsparse.kernels.row_update.rounding import seed_for
 from jsparse.kernels.row_update.rule import Clock, Role, RowFunction, RowUpdate
 from jsparse.ops.embedding.table import Table, is_table
@@ -228,7 +229,10 @@ class Optimizer:
         state: State,
         params: PyTree,
     ) -> tuple[list[PyTree], State]:
-        """Maps `on_leaf(update, param, its state, its gradient)`: some leaves, then their state."""
+        """Runs `on_leaf(update, param, its state, its gradient)` on each leaf that is trained.
+
+        It gives a leaf for each of `num_trees` results, and then the parameter's new state.
+        """
         names = list(self._roles)
         if not isinstance(state, State) or state.slots.keys() != set(names):
             found = f"has slots {list(state.slots)}" if isinstance(state, State) else "is no State"
@@ -243,7 +247,8 @@ class Optimizer:
         tree: TreeDef
         paths_and_params, tree = jax.tree.flatten_with_path(params, is_table)
         trees = (grads, *map(state.slots.get, names))
-        others = (self._decaying_leaves(params), *map(tree.flatten_up_to, trees))
+        decaying = spread_over(True if self.mask is None else self.mask, params, is_table)
+        others = (decaying, *map(tree.flatten_up_to, trees))
         results: list[list[PyTree]] = []
         for (path, param), decays, grad, *own in zip(paths_and_params, *others, strict=True):
             name = jax.tree_util.keystr(path)
@@ -262,9 +267,6 @@ class Optimizer:
             results.append([*new, *own])
         new = [tree.unflatten([x[i] for x in results]) for i in range(num_trees + len(names))]
         return new[:num_trees], State(count, dict(zip(names, new[num_trees:], strict=True)))
-
-    def _decaying_leaves(self, params: PyTree) -> list[bool]:
-        return leaves.spread_over(True if self.mask is None else self.mask, params, is_table)
 
     def _check_leaf(self, path: str, param: Table | Array, grad: object, own: list[Array]) -> None:
         leaves.check_gradient(grad, param, f"grads{path}", f"params{path}")
@@ -358,10 +360,9 @@ def _by_value(setting: object) -> Hashable:
 
 
 def _describe(array: object) -> str:
-    return f"{array.dtype}{list(array.shape)}" if isinstance(array, _SHAPED) else repr(array)
-
-
-_SHAPED = (Array, jax.ShapeDtypeStruct)
+    if isinstance(array, Array | jax.ShapeDtypeStruct):
+        return f"{array.dtype}{list(array.shape)}"
+    return repr(array)
 
 
 def _check_bounds(bounds: Bounds | None, name: str) -> None:

@@ -15,8 +15,9 @@ from jax import Array
 from jsparse._core.aliases import PyTree, SameTree
 from jsparse._core.indexing import PADDING, along_rows, take_rows
 from jsparse._core.mesh import whole
+from jsparse._core.trees import by_name
 from jsparse.kernels.group.kernel import group
-from jsparse.train.interop import Init, by_name
+from jsparse.train.interop import Init
 from jsparse.train.optimizer import LAST_STEP
 
 # Flax keeps a state in other nodes than `init` makes, but under the same names.
@@ -36,7 +37,7 @@ def restart_rows(
 ) -> tuple[SameTree, PyTree]:
     """Lets `overwrite` replace these `rows` of `table`, which is a leaf of `params`, and its state.
 
-    What `overwrite` gets for the fresh rows may have one more row than `fresh_rows`.
+    The fresh rows must differ from the table in height, so one is repeated if they do not.
     """
     if len(fresh_rows) == len(table):
         fresh_rows = jnp.concatenate([fresh_rows, fresh_rows[:1]])

@@ -86,9 +86,8 @@ def as_row_function(rule: Rule, slots: Mapping[str, Slot], step: Step) -> RowFun
                 f"all its slots, with shapes {expected}."
             )
         for name, slot in slots.items():
-            if slot._role is Role.INTEGER and jnp.issubdtype(
-                jnp.result_type(new[1][name]), jnp.inexact
-            ):
+            is_real = jnp.issubdtype(jnp.result_type(new[1][name]), jnp.inexact)
+            if is_real and slot._role is Role.INTEGER:
                 raise TypeError(
                     f"`rule` returned floats for {name!r}, whose `Slot` declares "
                     f"{np.dtype(slot.dtype)}. Round and convert them, or leave its dtype out."

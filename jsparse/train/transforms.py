@@ -18,7 +18,8 @@ from jsparse.kernels.row_update.visit import addition, visit_rows
 from jsparse.ops.embedding.table import Table, is_table
 from jsparse.train import leaves
 from jsparse.train.accumulation import Reduction
-from jsparse.train.interop import Picklable, fitted_to_branch
+from jsparse.train.branches import fitted_to_branch
+from jsparse.train.interop import Picklable
 
 
 def apply_updates(params: SameTree, updates: PyTree) -> SameTree:
@@ -129,7 +130,7 @@ def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
 
         return fitted_to_branch(jax.tree.map(scaled, updates, is_leaf=is_slices), updates), state
 
-    return Picklable(optax.init_empty_state, update).made_by(clip_by_global_norm, max_norm)
+    return Picklable(optax.init_empty_state, update)._made_by(clip_by_global_norm, max_norm)
 
 
 def all_reduce_gradients(

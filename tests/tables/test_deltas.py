@@ -169,3 +169,13 @@ def test_recording_costs_the_batch():
     memory = jax.jit(step, donate_argnums=0).lower(*arguments).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 10**4
     assert memory.alias_size_in_bytes > 10**8
+
+
+def test_a_base_of_float64_takes_deltas_of_a_narrower_table(tmp_path):
+    table = jnp.array([1.0, 2.0])
+    changes = Changes.init(table).save_base(tmp_path / "base", np.array([1.0, 2.0]))
+    grads = jsparse.IndexedSlices([1.0], [1], (2,))
+    changes.record(grads).save_delta(tmp_path / "delta", jnp.array([1.0, 3.0]))
+    replica = Replica(tmp_path / "base")
+    replica.apply(tmp_path / "delta")
+    assert (replica.tables.dtype, replica.tables.tolist()) == (np.float64, [1, 3])

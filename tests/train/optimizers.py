@@ -7,14 +7,11 @@ import optax
 
 import jsparse
 from jsparse._core.slices import is_slices
+from jsparse.train import rules
 
 from helpers import random_values
 
-NAMES = [
-    name
-    for name in jsparse.train.__all__
-    if getattr(jsparse.train, name).__module__ == "jsparse.train.rules"
-]
+NAMES = rules.__all__
 ALL_OPTIONS = {
     "weight_decay": 0.1,
     "catch_up_decay": True,

@@ -126,3 +126,10 @@ def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match=r"of shape \(4,\)"):
         opt = train.multi_steps(train.sgd(1.0), 2, capacity=2)
         after_steps(opt, [jsparse.IndexedSlices([1.0], [0], (4,))])
+
+
+def test_capacities_that_are_mapped_over_a_tensor_stay_with_their_parameters():
+    params = {"a": jsparse.SparseTensor([[0]], [1.0], (2,)), "table": jnp.ones((9, 3))}
+    capacities = jax.tree.map(lambda x: 4 if len(x) == 9 else None, params)
+    optimizer = train.multi_steps(train.sgd(1.0), 2, capacity=capacities)
+    assert jax.eval_shape(optimizer.init, params).acc_grads["table"].shape == (4, 3)

@@ -38,7 +38,7 @@ class Rest(enum.IntEnum):
 
 
 def uniform_nodes(operations: Sequence[Operation]) -> set[Node]:
-    """The values that repeat one row, so belong to no table."""
+    """The values whose rows are all equal, such as zeros. They belong to no one table."""
     found: set[Node] = set()
     for operation in operations:
         if operation.results and operation.results[0].shape:
@@ -49,7 +49,7 @@ def uniform_nodes(operations: Sequence[Operation]) -> set[Node]:
 
 
 def row_operands(operation: Operation, height: int) -> list[Node] | None:
-    """The operands of which each row of the result needs just its own. None if rows mix."""
+    """The operands whose row i alone gives row i of the result. None if rows mix."""
     name, params, operands = operation.name, operation.equation.params, operation.operands
     if len(operation.results) != 1 or not (shape := operation.results[0].shape):
         return None

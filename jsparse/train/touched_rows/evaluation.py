@@ -14,10 +14,11 @@ from jsparse._core.dependencies import after
 from jsparse._core.dtypes import accumulator_dtype
 from jsparse._core.jaxprs import Equation, Value, bind, opened, type_of
 from jsparse._core.slices import IndexedSlices, is_slices
+from jsparse._core.trees import by_path
 from jsparse.kernels.row_update.rule import Clock, Role, RowUpdate
 from jsparse.kernels.row_update.visit import touched_ids, visit_rows
 from jsparse.train import leaves
-from jsparse.train.interop import FullStep, by_path
+from jsparse.train.interop import FullStep
 from jsparse.train.touched_rows.analysis import TableRows, uniform_nodes
 from jsparse.train.touched_rows.refusals import (
     refuse_delayed_updates,
@@ -164,7 +165,7 @@ class _Step:
         )
 
     def _compute_shared_values(self) -> None:
-        """In rounds: all that can be computed, then each table's reductions that have become so."""
+        """Each round runs all that is ready, then a pass for each table's ready reductions."""
         by_row = {x for table in self._tables for x in table.rows.nodes - {*table.rows.given}}
         reducing = {x for table in self._tables for x in table.rows.reductions}
         known, waiting = {*self._flow.inputs, *self._flow.constants}, self._flow.operations
@@ -224,7 +225,7 @@ class _Step:
         params: dict[Path, PyTree],
         state: dict[Path, PyTree],
     ) -> None:
-        """Adds the table's results to these."""
+        """Puts the table's change, new weights and new state into these, by path."""
         nodes, arrays = self._arrays(table)
         slots = {x: path for path, x in self._old.state.items() if x in table.rows.nodes}
         new = [self._new.params.get(table.path)]

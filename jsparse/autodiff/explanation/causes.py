@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from jsparse._core.jaxprs import Frame, scatter_height
 from jsparse.autodiff.api import BACKWARD_SCOPE
-from jsparse.autodiff.explain_compiled import Fate
-from jsparse.autodiff.explain_tables import Flow, ancestors, is_as_large, is_backward, places_rows
-from jsparse.autodiff.explain_trace import PASS, Operation, Step, Value, library_of, place_in
+from jsparse.autodiff.explanation.compiled import Fate
+from jsparse.autodiff.explanation.flow import Flow, ancestors, is_as_large, is_backward, places_rows
+from jsparse.autodiff.explanation.trace import PASS, Operation, Step, Value, library_of, place_in
 
 _PLAIN_GRAD = (
     "This gradient is taken by jax.grad, or by a framework's grad, which is always dense. Use "
@@ -99,7 +99,7 @@ class Verdict(NamedTuple):
 
 
 class _Problem(NamedTuple):
-    frames: Sequence[Frame]  # None of them, for a problem of the step as a whole.
+    frames: Sequence[Frame]  # Empty for a problem of the step as a whole.
     text: str
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from jsparse.autodiff.module_state import is_flax_node
 # The name of what joins the values inside a call, a loop or a branch to those outside it.
 PASS = "pass"
 _LIBRARIES = ("jax", "jaxlib", "jsparse", "optax", "flax", "equinox", "keras")
+_TRAIN_FOLDER = os.path.join(Path(__file__).parents[2], "train", "")
 
 
 @dataclasses.dataclass(eq=False)
@@ -224,8 +226,7 @@ def library_of(frame: Frame) -> str | None:
 
 def is_in_optimiser(operation: Operation) -> bool:
     """Whether `jsparse.train` makes it."""
-    folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "train", "")
-    return any(x.file.startswith(folder) for x in operation.frames)
+    return any(x.file.startswith(_TRAIN_FOLDER) for x in operation.frames)
 
 
 def place_in(frames: Iterable[Frame]) -> str | None:

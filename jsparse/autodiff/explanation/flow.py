@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jsparse.autodiff.analysis import PRODUCTS
 from jsparse.autodiff.api import BACKWARD_SCOPE
-from jsparse.autodiff.explain_trace import PASS, Operation, Step, Value, is_in_optimiser
+from jsparse.autodiff.explanation.trace import PASS, Operation, Step, Value, is_in_optimiser
 from jsparse.autodiff.views import POOL, SDDMM
 from jsparse.kernels.row_update.rule import Traced
 
@@ -56,7 +56,7 @@ def places_rows(operation: Operation) -> bool:
 
 def follow(step: Step) -> Flow:
     uses = {x: Uses() for x in step.names if x.shape and jnp.issubdtype(x.dtype, jnp.number)}
-    versions: dict[Value, set[Value]] = {x: {x} for x in uses}  # Of which arguments each value is.
+    versions: dict[Value, set[Value]] = {x: {x} for x in uses}  # The arguments behind each value.
     after_gradient: set[Value] = set()
     for operation in step.operations:
         if is_backward(operation) or not after_gradient.isdisjoint(operation.operands):
@@ -144,7 +144,7 @@ def _written_operands(operation: Operation) -> list[int]:
 
 
 def _keeps_rows(operation: Operation, own: Value, arguments: Container[Value]) -> bool:
-    """Whether its result is still a table. A layer's output is none, though labels index it."""
+    """Whether its result is still a table. A layer's output is not, even if labels index it."""
     name, operands = operation.name, operation.operands
     if name == "dot_general":  # A table that is projected by a parameter.
         is_projection = operands[1] in arguments and operands[1].shape[:1] == own.shape[-1:]
@@ -176,7 +176,7 @@ def ancestors(
 
 
 def is_as_large(operation: Operation, operand: Value) -> bool:
-    """Whether an operand is to the result as a table, or a dense gradient, is to the new table."""
+    """Whether the whole operand goes into a result of its size, as a table into the new table."""
     if operation.name in _LOOKUPS or operation.name == "dot_general":
         return False
     if places_rows(operation) or _is_row_update(operation):

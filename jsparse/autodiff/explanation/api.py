@@ -1,4 +1,4 @@
-"""`explain`: whether a training step costs the batch or the table, and why."""
+"""`explain`, and the report that it returns."""
 
 import dataclasses
 import textwrap
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 
 from jsparse._core import jaxprs
 from jsparse._core.aliases import PyTree
-from jsparse.autodiff.explain_causes import MAPPED_SLICES, judge
-from jsparse.autodiff.explain_compiled import Fate, fates_in
-from jsparse.autodiff.explain_tables import follow
-from jsparse.autodiff.explain_trace import Step, Value, place_in, trace_step
+from jsparse.autodiff.explanation.causes import MAPPED_SLICES, judge
+from jsparse.autodiff.explanation.compiled import Fate, fates_in
+from jsparse.autodiff.explanation.flow import follow
+from jsparse.autodiff.explanation.trace import Step, Value, place_in, trace_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +24,6 @@ class Explanation:
         in_place: Whether the compiled step writes only the touched rows of the table and of its
             optimiser's state, in their own memory.
         problems: Each cause of table-sized work, as `"file:line: cause and remedy"`.
-
-    Examples:
-        >>> report = jsparse.Explanation({"t": True}, {"t": True}, {"t": ()})
-        >>> bool(report), str(report)
-        (True, 't: sparse gradient, updated in place')
     """
 
     sparse: dict[str, bool]
