@@ -34,6 +34,7 @@ nav:
       - linear-algebra.md
       - files.md
   - Looking things up:
+      - troubleshooting.md
       - other-libraries.md
       - examples.md
       - hardware.md
