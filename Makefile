@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 KERNEL_SOURCES := CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 # The CUDA kernels take minutes to compile, so they are built only where there is a GPU.
 CUDA ?= $(if $(shell command -v nvidia-smi),ON,OFF)
@@ -10,52 +12,55 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test slow h100 colab lint docs bench
 
-demo: $(VENV)/extra.examples
+demo: install-examples
 	$(BIN)/python examples/movielens.py
 
-test: $(VENV)/extra.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+test: install-test
+	$(PYTEST)
 
-slow: $(VENV)/extra.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m slow
+slow: install-test
+	$(PYTEST) -m slow
 
 # Needs nvcc, and jsparse installed with CUDA=ON.
-h100: $(VENV)/extra.dev $(VENV)/cuda-plugin
+h100: $(VENV)/cuda-plugin
 	nvcc --version
-	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/cuda-plugin $(BIN)/pytest -q -n auto --maxprocesses 8 \
-		--dist worksteal tests/test_h100.py
+	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/cuda-plugin $(PYTEST) tests/test_h100.py
 
-colab: $(VENV)/extra.dev
+colab: install-test
 	$(BIN)/pytest -q -m downloads tests/examples/test_colab_install.py
 
-lint: $(VENV)/extra.dev
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-docs: $(VENV)/extra.dev
+docs: install-dev
 	$(BIN)/mkdocs build --strict
 
 # Real data go in as DATA='--graph FILE --matrices FILE...'.
-bench: $(VENV)/extra.bench
+bench: install-bench
 	$(BIN)/python -m benchmarks $(DATA)
+
+# Installs jsparse with one of its extras. The packages arrive while the kernels compile.
+install-%: | $(BIN)/pip
+	@$(MAKE) --silent --jobs=2 $(VENV)/installed $(VENV)/extra.$*
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: pyproject.toml $(KERNEL_SOURCES) | $(BIN)/pip
-	@echo 'Installing jsparse and compiling its kernels, which takes a minute or two.'
-	$(BIN)/pip install --quiet --no-compile --editable . -C cmake.define.JSPARSE_CUDA=$(CUDA)
+# Without MAKEFLAGS the build uses every core, and not just one of those two jobs.
+$(VENV)/installed: pyproject.toml $(KERNEL_SOURCES)
+	echo 'Installing jsparse and compiling its kernels, which takes a minute or two.'
+	MAKEFLAGS= $(INSTALL) --no-deps --editable . -C cmake.define.JSPARSE_CUDA=$(CUDA)
+	touch $@
+
+$(VENV)/extra.%: pyproject.toml
+	$(BIN)/python scripts/list_requirements.py $* >$(VENV)/requirements.txt
+	$(INSTALL) --requirement $(VENV)/requirements.txt
 	touch $@
 
 # It is kept apart, because JAX complains at every start of a plugin that finds no GPU.
-$(VENV)/cuda-plugin: $(VENV)/installed
+$(VENV)/cuda-plugin: pyproject.toml | install-test
 	rm -rf $@
 	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
-		$(BIN)/pip install --quiet --no-compile --no-deps --target $@ \
-		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version
-
-# jsparse is installed by now, so this only adds the extra's packages.
-$(VENV)/extra.%: $(VENV)/installed
-	$(BIN)/pip install --quiet --no-compile 'jsparse[$*]'
-	touch $@
+		$(INSTALL) --no-deps --target $@ jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version

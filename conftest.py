@@ -1,5 +1,6 @@
 """What the tests and the docstrings' examples share."""
 
+import gc
 import os
 
 import jax
@@ -12,6 +13,9 @@ import jsparse
 pytest_plugins = ["skips"]
 
 os.environ["KERAS_BACKEND"] = "jax"
+
+# Tracing makes so many objects that the collector's usual pace would take a twelfth of the time.
+gc.set_threshold(50_000, 20)
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' time is mostly compilation, of programs that then run once on a few numbers.
