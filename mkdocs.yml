@@ -42,3 +42,4 @@ nav:
       - reference.md
   - For maintainers:
       - architecture.md
+      - new-jax.md

@@ -10,6 +10,8 @@ python=$work/bin/python
 "${1:?usage: scripts/check_newest_jax.sh PYTHON [PYTEST OPTION...]}" -m venv --clear $work
 $python -m pip install --quiet --no-compile --editable '.[dev]' -C cmake.define.JSPARSE_CUDA=OFF
 $python -m pip install --quiet --no-compile --upgrade jax jaxlib # Past any other package's cap.
+# Without the kernels the tests would go on, on the XLA ones.
+JSPARSE_IMPLEMENTATION=native $python -c 'import jsparse; jsparse.segment_sum([1.0], [0])'
 
 jax_version() { $python -c 'import jax; print(jax.__version__)'; }
 run_tests() {
