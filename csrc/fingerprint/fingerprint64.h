@@ -1,7 +1,7 @@
 // The function that FarmHash (Geoff Pike, Google) calls Fingerprint64, and TensorFlow hashes by.
 //
-// Its values are fixed for good. The package pyfarmhash defines them for jsparse, but it can only
-// be called from Python, where the call costs twenty times as much as hashing a short string.
+// Its values are fixed for good. The package pyfarmhash gives the same, but has few wheels, and a
+// call of it from Python costs twenty times as much as hashing a short string.
 #pragma once
 
 #include <cstddef>

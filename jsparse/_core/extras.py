@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-_DISTRIBUTIONS = {"farmhash": "pyfarmhash", "google": "protobuf", "sklearn": "scikit-learn"}
+_DISTRIBUTIONS = {"google": "protobuf", "sklearn": "scikit-learn"}
 
 
 def require(module: str) -> ModuleType:

@@ -19,7 +19,6 @@ import zipfile
 import zlib
 from pathlib import Path
 
-import farmhash
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
@@ -221,6 +220,8 @@ def text(rng, path):
 
 def hashing(rng, path):
     """The native loops against pyfarmhash, for objects and for a slice of an Arrow array."""
+    import farmhash  # The other targets also run where it has no wheel.
+
     strings = [rng.randbytes(rng.randrange(rng.choice([20, 300]))) for _ in range(4)]
     expected = [farmhash.fingerprint64(string) % 2**31 for string in strings]
     assert io.hash_bucket(strings, 2**31).tolist() == expected
