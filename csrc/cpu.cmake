@@ -1,7 +1,7 @@
 # Neither math flag changes a result; they let square roots and selects vectorise.
 add_compile_options(-Wall -Wextra -Wno-psabi -fno-math-errno -fno-trapping-math)
 # Conditions are joined with `&` and `|` on purpose, to keep branches out of the inner loops.
-add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-bitwise-instead-of-logical>)
+add_compile_options($<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-bitwise-instead-of-logical>)
 if(JSPARSE_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_compile_definitions(JSPARSE_SANITIZE)
@@ -40,12 +40,15 @@ add_library(jsparse_cpu MODULE
   csrc/shared/compressed.cc
   csrc/shared/isa.cc
   csrc/shared/scratch.cc
+  csrc/shared/version.cc
   csrc/skipping/skipping.cc
   csrc/softmax/softmax.cc
   csrc/spgemm/spgemm.cc
   csrc/tf_example/example_lists.cc
   csrc/triangular/triangular.cc
 )
+set_source_files_properties(csrc/shared/version.cc
+  PROPERTIES COMPILE_DEFINITIONS JSPARSE_JAXLIB_VERSION="${JAXLIB_VERSION}")
 
 function(add_loops isa)
   add_library(loops_${isa} OBJECT

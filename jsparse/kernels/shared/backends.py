@@ -14,13 +14,12 @@ from jax import Array
 
 from jsparse._core.aliases import AnyArray
 from jsparse._core.implementation import VARIABLE, requested_implementation
-from jsparse._core.late_imports import when_imported
 from jsparse.kernels.shared.plugins import describe_mismatches
+from jsparse.kernels.shared.versions import why_driver_is_too_old, why_jaxlib_is_out_of_range
 
 # The platforms that have native kernels, with XLA's names for them.
 NATIVE_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 NATIVE_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16)))
-_NEWEST_TRIED_JAX = (0, 12)
 
 # Every handler of the CPU's library. CUDA's has the first few.
 HANDLERS = (
@@ -42,14 +41,21 @@ def _load(platform: str) -> ctypes.CDLL | str:
     path = importlib.resources.files("jsparse.kernels") / f"libjsparse_{platform}.so"
     if not path.is_file():
         tool = "a C++17 compiler" if platform == "cpu" else "nvcc"
-        return f"the {platform} kernels were not built; reinstall jsparse where {tool} is found"
+        return (
+            f"the {platform} kernels were not built. Install jsparse from a wheel that has them, "
+            f"or from its source where {tool} is found"
+        )
     try:
-        library = ctypes.CDLL(str(path))
-        # XLA refuses a library that was built for another version of its interface.
-        _register(library, platform, "group")
-    except (OSError, RuntimeError) as error:
-        return f"the {platform} kernels do not load ({error}); reinstall jsparse"
-    return library
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        return f"the {platform} kernels do not load ({error}). Reinstall jsparse"
+
+
+def _ask(platform: str, question: str) -> str:
+    """The text that the library's function `jsparse_<question>` returns."""
+    answer = getattr(_load(platform), f"jsparse_{question}")
+    answer.restype = ctypes.c_char_p
+    return answer().decode()
 
 
 def host_library() -> ctypes.CDLL | None:
@@ -66,19 +72,36 @@ def _register(library: ctypes.CDLL, platform: str, kernel: str) -> str:
     return target
 
 
-def _register_all(_: object = None) -> None:
+@functools.cache
+def _why_xla_cannot_call(platform: str, is_forced: bool) -> str | None:
+    for library in (_load(platform), _load("cpu")):  # The CPU's knows which jaxlib both are for.
+        if isinstance(library, str):
+            return library
+    try:
+        if out_of_range := why_jaxlib_is_out_of_range(_ask("cpu", "jaxlib_version")):
+            if not is_forced:
+                return out_of_range
+            # Until a back end starts, JAX only queues handlers. One that XLA refused then would
+            # fail the program's first JAX call, far from this `try`.
+            jax.devices()
+        _register(_load(platform), platform, "group")
+    except (AttributeError, RuntimeError) as error:
+        return f"the {platform} kernels do not load ({error}). Upgrade or reinstall jsparse"
+    return None
+
+
+def _register_all() -> None:
     """A serialised executable or export calls handlers that this process has never lowered."""
     for platform in NATIVE_PLATFORMS:
-        if not isinstance(library := _load(platform), str):
+        if not _why_xla_cannot_call(platform, is_forced=False):
+            library = _load(platform)
             for kernel in (x for x in HANDLERS if hasattr(library, f"jsparse_{x}")):
                 _register(library, platform, kernel)
 
 
-# Nothing tells us when an export is deserialised, so this is done at our own import. But a handler
-# that XLA refuses then fails the program's first JAX call, so only for a jaxlib that takes them.
-if jax.__version_info__[:2] <= _NEWEST_TRIED_JAX and os.environ.get(VARIABLE) != "xla":
+# Nothing tells us when either is deserialised, so this is done at our own import.
+if os.environ.get(VARIABLE) != "xla":
     _register_all()
-when_imported("jax.experimental.serialize_executable", _register_all)
 
 
 def native_call_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -101,8 +124,9 @@ def _why_not_native(platform: str, implementation: str | None) -> str | None:
         return "it was asked for"
     if implementation == "pallas":
         return "it was asked for, with the row update in Pallas"
-    library = _load(platform)
-    return library if isinstance(library, str) else None
+    if reason := _why_xla_cannot_call(platform, is_forced=implementation == "native"):
+        return reason
+    return why_driver_is_too_old(_ask(platform, "description")) if platform == "cuda" else None
 
 
 @functools.cache
@@ -112,8 +136,14 @@ def uses_native(platform: str, implementation: str | None) -> bool:
     if reason and implementation == "native":
         raise RuntimeError(f"implementation='native' cannot run here: {reason}.")
     if reason and implementation is None and platform in NATIVE_PLATFORMS:
-        warnings.warn(f"jsparse is on its slower XLA path: {reason}.", RuntimeWarning, stacklevel=1)
+        _warn_once(reason)
     return reason is None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    """The CPU and the GPU may have the same reason."""
+    warnings.warn(f"jsparse is on its slower XLA path: {reason}.", RuntimeWarning, stacklevel=1)
 
 
 def call_native(
@@ -136,9 +166,7 @@ def describe_kernels(platform: str) -> str:
     """Which kernels this platform uses, and why."""
     if reason := _why_not_native(platform, requested_implementation()):
         return f"XLA ({reason})"
-    describe = getattr(_load(platform), "jsparse_description")  # noqa: B009
-    describe.restype = ctypes.c_char_p
-    return f"native ({describe().decode()})"
+    return f"native ({_ask(platform, 'description')})"
 
 
 def show_config() -> None:

@@ -21,6 +21,7 @@ def _as_if_on_cuda(native, platform, *operands, **params):
 
 _library = ctypes.CDLL(os.environ["JSPARSE_EMULATED_CUDA"])
 backends._load = lambda platform: _library
+backends._why_xla_cannot_call = lambda platform, is_forced: None
 backends.NATIVE_PLATFORMS["cuda"] = "cpu"
 for _kernel in gc.get_objects():
     if type(_kernel) is Kernel and "cuda" in _kernel._platforms:

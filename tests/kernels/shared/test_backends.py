@@ -1,9 +1,11 @@
+import ctypes
 import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,9 @@ import jaxlib
 import pytest
 
 import jsparse
+from jsparse.kernels.shared import versions
 
+ROOT = Path(__file__).parents[3]
 PACKAGE = Path(jsparse.__file__).parent
 # Prints a digest of a training step and of products, at sizes that several threads share.
 STEP = """
@@ -121,6 +125,64 @@ def test_without_compiled_kernels_it_works_and_says_so_once(tmp_path):
     assert result.stdout == "[3.]\n"
     assert result.stderr.count("RuntimeWarning: jsparse is on its slower XLA path") == 1
     assert "cannot run here: the cpu kernels were not built" in result.stderr
+
+
+NEWER_JAXLIB = """
+import jax, jaxlib
+from unittest import mock
+jaxlib.__version__ = "9.0.0"
+with mock.patch("jax.ffi.register_ffi_target", side_effect=RuntimeError("refused")) as register:
+    import jsparse
+    from jsparse.kernels.shared import backends
+    jax.config.update("jax_num_cpu_devices", 1)  # This raises once a back end has started.
+    total = jsparse.segment_sum([1.0, 2.0], [0, 0])
+    print(backends.uses_native("cuda", None), total, register.called)
+    with jsparse.use_implementation("native"):
+        print(backends.describe_kernels("cpu"))
+backends._why_xla_cannot_call.cache_clear()
+print(jsparse.segment_sum([1.0, 2.0], [0, 0], implementation="native"))
+"""
+
+
+@pytest.mark.parametrize("implementation", ["native"], indirect=True)
+def test_a_newer_jaxlib_gets_no_handler_unless_it_is_forced(implementation):
+    result = run_python(NEWER_JAXLIB, "-Walways")
+    by_default, refused, forced = result.stdout.splitlines()
+    assert by_default == "False [3.] False" and forced == "[3.]"
+    assert refused.startswith("XLA (the cpu kernels do not load (refused)")
+    (warning,) = re.findall("RuntimeWarning: .*but this is 9.0.0.*", result.stderr)
+    assert "JSPARSE_IMPLEMENTATION=native" in warning
+
+
+@pytest.mark.parametrize(
+    ("built_for", "installed", "advice"),
+    [
+        ("0.10.2", "0.10.2", None),
+        ("0.10.2", "0.12.0.1", None),
+        ("0.10.2", "0.13.0.dev20270101", "'jax>=0.10.2,<0.13'`. Or upgrade jsparse"),
+        ("0.12.2", "0.12.1", "'jax>=0.12.2,<0.13'`. Or reinstall"),
+        ("0.14.1", "0.14.10", None),
+        ("0.14.1", "1.0.0", "'jax>=0.14.1,<0.15'`. Or upgrade jsparse"),
+    ],
+)
+def test_the_range_of_jaxlibs_follows_the_build(built_for, installed, advice, monkeypatch):
+    monkeypatch.setattr(versions, "NEWEST_JAXLIB", (0, 12))
+    monkeypatch.setattr(jaxlib, "__version__", installed)
+    reason = versions.why_jaxlib_is_out_of_range(built_for)
+    assert advice in reason if advice else reason is None
+
+
+def test_the_manual_states_the_range():
+    (oldest,) = re.findall(r"jaxlib==([\d.]+)", (ROOT / "pyproject.toml").read_text("utf-8"))
+    stated = "jaxlib {} to {}.{}.x".format(oldest, *versions.NEWEST_JAXLIB)
+    assert stated in (ROOT / "docs" / "install.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("driver", "is_too_old"), [(12080, True), (13000, False), (0, False)])
+def test_a_driver_must_be_of_the_toolkits_major_version(driver, is_too_old, monkeypatch):
+    libcuda = mock.Mock(cuDriverGetVersion=lambda version: version.__setitem__(0, driver))
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: libcuda)
+    assert bool(versions.why_driver_is_too_old("CUDA 13.1")) == is_too_old
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
