@@ -18,6 +18,7 @@ plugins:
               warn_missing_types: false
 nav:
   - Getting started:
+      - install.md
       - index.md
       - moving.md
   - Embedding tables:
