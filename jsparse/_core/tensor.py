@@ -1,9 +1,7 @@
 """`SparseTensor`: coordinates and values, with a static shape and capacity."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeGuard, overload
 
 import jax
@@ -25,12 +23,11 @@ from jsparse._core.aliases import (
 )
 from jsparse._core.dimensions import as_shape, exceeds
 from jsparse._core.host import on_host as _on_host
-from jsparse._core.host import xp
-from jsparse._core.indexing import PADDING, all_in_range, as_indices, computed_at_once, is_concrete
-from jsparse._core.jax_sparse import buffers_of_bcoo, entries_of_jax_sparse
+from jsparse._core.indexing import all_in_range, as_indices, computed_at_once, is_concrete
 from jsparse._core.keys import KEYS_NEED_ROWS, has_type_of_keys, integers_of_keys
+from jsparse._core.ragged import Rows, slots_of_lists, slots_of_padded
 from jsparse._core.seals import is_sealed, seal, unseal
-from jsparse._core.values import as_host_values, as_values, check_values, require_strings
+from jsparse._core.values import as_values, check_values
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR, JAXSparse
@@ -177,9 +174,10 @@ class SparseTensor:
         return self._compressed is not None
 
     def row_offsets(self) -> Array:
-        """`[rows + 1]` for a prepared matrix, as SciPy's `indptr`.
+        """Where each row of a prepared matrix starts among its slots, like SciPy's `indptr`.
 
-        Row `i` has the slots from `offsets[i]` up to `offsets[i + 1]`. Padding comes last.
+        There are `rows + 1` offsets. Row `i` has the slots from `offsets[i]` up to
+        `offsets[i + 1]`, and the padding comes last.
 
         Examples:
             >>> a = jsparse.SparseTensor([[2, 0], [0, 1], [0, 2]], [1.0, 2.0, 3.0], (3, 3))
@@ -212,48 +210,21 @@ class SparseTensor:
     def with_values(self, new_values: ArrayLike, *, on_host: bool = False) -> Self:
         """The same slots with other values. A prepared matrix stays prepared.
 
-        The values follow this tensor's own slots, which `prepare` and `reorder` have sorted: pass
-        those `return_order=True`, and give `data[order]`.
+        `new_values` must be in the order of this tensor's own slots. `prepare` and `reorder` sort
+        the slots, so call them with `return_order=True` and pass `new_values[order]` here.
+
+        Examples:
+            >>> jsparse.eye(2).with_values([5.0, 7.0])
+            SparseTensor(float32[2, 2], capacity=2, {(0, 0): 5.0, (1, 1): 7.0})
         """
         new_values = as_values(new_values, on_host)
         check_values(new_values, self._index_leaf.shape[:-1])
         return self._unchecked(self._index_leaf, new_values, self.dense_shape, self._compressed)
 
     @classmethod
-    def from_scipy(cls, matrix: ScipyMatrix, *, on_host: bool = False) -> Self:
-        """Converts a SciPy sparse array or matrix of any format.
-
-        Examples:
-            >>> import scipy.sparse
-            >>> jsparse.SparseTensor.from_scipy(scipy.sparse.eye(3)).to_scipy().nnz
-            3
-        """
-        if not hasattr(matrix, "tocoo"):
-            raise TypeError(
-                f"`matrix` must be a SciPy sparse array, but is a {type(matrix).__name__}. "
-                "For JAX's sparse arrays use from_bcoo, and for a dense array jsparse.from_dense."
-            )
-        coo = matrix.tocoo()
-        return cls(np.stack(coo.coords, axis=1), coo.data, coo.shape, on_host=on_host)
-
-    @classmethod
-    def from_bcoo(cls, matrix: "JAXSparse") -> Self:
-        """Converts a `BCOO` array, or any other of `jax.experimental.sparse`, such as a `BCSR`.
-
-        Its batch and dense dimensions become sparse ones.
-
-        Examples:
-            >>> from jax.experimental.sparse import BCOO
-            >>> a = jsparse.SparseTensor.from_bcoo(BCOO.fromdense(jnp.array([0.0, 2.0])))
-            >>> print(a.to_bcoo().todense())
-            [0. 2.]
-        """
-        return cls(*entries_of_jax_sparse(matrix), matrix.shape)
-
-    @classmethod
     def from_lists(
         cls,
-        rows: Sequence[Sequence[Scalar | str | bytes] | np.ndarray],
+        rows: Rows,
         *,
         capacity: int | None = None,
         max_length: int | None = None,
@@ -275,36 +246,7 @@ class SparseTensor:
             >>> bags.indices.tolist(), bags.values.tolist(), bags.shape
             ([[0, 0], [0, 1], [2, 0], [-1, -1]], [7, 2, 5, 0], (3, 4))
         """
-        rows = [() if row is None else row for row in rows]
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        items = list(itertools.chain.from_iterable(rows))
-        values = as_host_values(items, dtype if items or dtype is not None else np.int32)
-        longest = int(lengths.max(initial=0))
-        if max_length is None:
-            max_length = longest if capacity is None else capacity
-        capacity = len(items) if capacity is None else capacity
-        if capacity < len(items):
-            raise ValueError(
-                f"`rows` holds {len(items)} values, but capacity is {capacity}. "
-                f"Pass capacity={len(items)} or more."
-            )
-        if max_length < longest:
-            raise ValueError(
-                f"`rows` has a row of {longest} values, but max_length is {max_length}. "
-                f"Pass max_length={longest} or more."
-            )
-        indices = np.full((capacity, 2), PADDING)
-        indices[: len(items), 0] = np.repeat(np.arange(len(rows)), lengths)
-        indices[: len(items), 1] = np.arange(len(items)) - np.repeat(
-            lengths.cumsum() - lengths, lengths
-        )
-        blank: object = 0
-        if values.dtype.kind == "O" and items:
-            require_strings(values, "rows")
-            blank = values[0][:0]
-        padding = np.full((capacity - len(items), *values.shape[1:]), blank, values.dtype)
-        values = np.concatenate([values, padding])
-        return cls(indices, values, (len(rows), max_length), on_host=on_host)
+        return cls(*slots_of_lists(rows, capacity, max_length, dtype), on_host=on_host)
 
     @classmethod
     def from_padded(cls, ids: ArrayLike, *, on_host: bool = False) -> Self:
@@ -318,34 +260,7 @@ class SparseTensor:
             >>> bags.indices.tolist()
             [[0, 0], [0, 1], [1, 0], [-1, -1]]
         """
-        ids = as_indices(ids, "ids", on_host)
-        if ids.ndim < 2:
-            raise ValueError(
-                f"`ids` has shape {ids.shape}, but must be [batch, length]. "
-                "For one id an example, pass ids[:, None]."
-            )
-        indices, values = _slots_of_padded(ids, np) if on_host else _slots_on_device(ids, xp)
-        return cls._unchecked(indices, values, ids.shape)
-
-    def to_scipy(self) -> ScipyMatrix:
-        """The entries as a `scipy.sparse.coo_array`. Not under `jit`."""
-        import scipy.sparse
-
-        self._require_single_values("to_scipy")
-        self._require_coordinates()
-        indices, values = np.asarray(self.indices), np.asarray(self.values)
-        if values.dtype in (jnp.bfloat16, np.float16):  # SciPy has neither.
-            values = values.astype(np.float32)
-        kept = all_in_range(indices, self.dense_shape)
-        return scipy.sparse.coo_array((values[kept], tuple(indices[kept].T)), self.dense_shape)
-
-    def to_bcoo(self) -> "BCOO":
-        """The same slots as a `jax.experimental.sparse.BCOO` array."""
-        from jax.experimental.sparse import BCOO
-
-        self._require_single_values("to_bcoo")
-        self._require_coordinates()
-        return BCOO(buffers_of_bcoo(self.indices, self.values, self.shape), shape=self.shape)
+        return cls._unchecked(*slots_of_padded(ids, on_host))
 
     @property
     def _is_batch(self) -> bool:
@@ -475,13 +390,17 @@ class SparseTensor:
             cls, data: ArrayLike, indices: ArrayLike, indptr: ArrayLike, shape: Sequence[int]
         ) -> Self: ...
         @classmethod
-        def from_bcsr(cls, matrix: BCSR) -> Self: ...
+        def from_scipy(cls, matrix: ScipyMatrix, *, on_host: bool = False) -> Self: ...
+        def to_scipy(self) -> ScipyMatrix: ...
+        @classmethod
+        def from_bcoo(cls, matrix: JAXSparse) -> Self: ...
+        def to_bcoo(self) -> BCOO: ...
         def to_bcsr(self) -> BCSR: ...
         @classmethod
         def from_torch(cls, tensor: TorchTensor) -> Self: ...
         def to_torch(self) -> TorchTensor: ...
 
-        mean, min, todense, from_csc = sum, max, toarray, from_csr
+        mean, min, todense, from_csc, from_bcsr = sum, max, toarray, from_csr, from_bcoo
 
 
 # Checkpoints store these names.
@@ -547,16 +466,6 @@ def _check_coordinates(indices: np.ndarray, shape: Shape) -> None:
 
 def _count_in_range(indices: Array, shape: Shape) -> Array:
     return all_in_range(indices, shape).sum(dtype=np.int32)
-
-
-def _slots_of_padded(ids: Array, numpy: ModuleType) -> tuple[Array, Array]:
-    axes = (numpy.arange(length, dtype=ids.dtype) for length in ids.shape)
-    positions = numpy.stack(numpy.meshgrid(*axes, indexing="ij"), axis=-1)
-    indices = numpy.where(ids[..., None] >= 0, positions, PADDING)
-    return indices.reshape(ids.size, ids.ndim), ids.flatten()
-
-
-_slots_on_device = _on_host(jax.jit(_slots_of_padded, static_argnums=1))
 
 
 def _describe_entries(indices: np.ndarray, values: np.ndarray, shape: Shape) -> str:

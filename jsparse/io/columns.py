@@ -9,10 +9,11 @@ from jsparse._core.aliases import ArrowArray, PyTree, Shape
 from jsparse._core.checks import require_sparse
 from jsparse._core.extras import require
 from jsparse._core.indexing import PADDING, all_in_range
+from jsparse._core.ragged import positions_in_runs
 from jsparse._core.tensor import SparseTensor
 from jsparse.io import keys
 from jsparse.io.arrow import as_arrow, as_chunks, flat_and_shape, holds_lists, unnested
-from jsparse.io.host import host_tensor, positions_in_runs, require_concrete
+from jsparse.io.host import host_tensor, require_concrete
 from jsparse.io.rounding import unrounded, with_gaps
 from jsparse.io.strings import Item, Items, hash_bucket
 from jsparse.io.vocabulary import Vocabulary

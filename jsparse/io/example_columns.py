@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jsparse._core.aliases import DTypeLike
-from jsparse.io.host import positions_in_runs
+from jsparse._core.ragged import positions_in_runs
 from jsparse.io.messages import Message, messages
 from jsparse.kernels.shared.host_loops import HostLoop
 

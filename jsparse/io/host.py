@@ -10,6 +10,7 @@ from jsparse._core.aliases import ArrayLike, ScipyMatrix
 from jsparse._core.checks import require_sparse
 from jsparse._core.indexing import all_in_range, is_concrete
 from jsparse._core.keys import HostKeys
+from jsparse._core.ragged import positions_in_runs
 from jsparse._core.strings import as_bytes
 from jsparse._core.tensor import SparseTensor, holds_strings
 from jsparse._core.values import require_strings
@@ -84,13 +85,6 @@ def ragged_tensor(
     indices[:, 0] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     indices[:, 1] = positions_in_runs(lengths) if positions is None else positions
     return host_tensor(indices, values, (len(lengths), indices[:, 1].max(initial=-1) + 1), name)
-
-
-def positions_in_runs(lengths: np.ndarray) -> np.ndarray:
-    """0, 1, 2, ... along each of these runs."""
-    positions = np.arange(lengths.sum())
-    positions -= np.repeat(lengths.cumsum() - lengths, lengths)
-    return positions
 
 
 def host_entries(tensor: SparseTensor, name: str) -> tuple[np.ndarray, np.ndarray]:

@@ -13,10 +13,11 @@ from jsparse._core.checks import as_size, require_choice
 from jsparse._core.dimensions import as_shape, power_of_two
 from jsparse._core.indexing import PADDING
 from jsparse._core.keys import PADDING_WORD, HostKeys
+from jsparse._core.ragged import positions_in_runs
 from jsparse._core.strings import blank_like
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.columns import batchable, is_column
-from jsparse.io.host import exact_array, host_array, host_entries, host_tensor, positions_in_runs
+from jsparse.io.host import exact_array, host_array, host_entries, host_tensor
 from jsparse.io.rounding import narrowed
 
 Rule = Literal["auto", "power_of_two"]

@@ -9,10 +9,11 @@ import numpy as np
 
 from jsparse._core.aliases import PyTree, TreeDef
 from jsparse._core.keys import HostKeys
+from jsparse._core.ragged import positions_in_runs
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.example import Feature, VarLenFeature, parse_records
 from jsparse.io.files import FilePath
-from jsparse.io.host import host_array, positions_in_runs, ragged_tensor, refuse_rounded_integers
+from jsparse.io.host import host_array, ragged_tensor, refuse_rounded_integers
 from jsparse.io.padding import (
     Batch,
     Capacity,

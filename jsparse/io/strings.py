@@ -13,10 +13,11 @@ from jsparse._core.checks import as_size
 from jsparse._core.extras import require
 from jsparse._core.indexing import PADDING
 from jsparse._core.keys import HostKeys
+from jsparse._core.ragged import positions_in_runs
 from jsparse._core.strings import as_bytes
 from jsparse._core.tensor import SparseTensor
 from jsparse.io.arrow import as_arrow, as_chunks, flat_and_shape, nan_as_null
-from jsparse.io.host import host_tensor, positions_in_runs, require_concrete
+from jsparse.io.host import host_tensor, require_concrete
 from jsparse.io.rounding import are_whole
 from jsparse.kernels.fingerprint.strings import fingerprint64
 

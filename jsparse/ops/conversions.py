@@ -1,4 +1,4 @@
-"""`SparseTensor`'s conversions to and from compressed arrays and PyTorch's tensors."""
+"""`SparseTensor`'s conversions to and from other libraries. `operators.py` attaches them."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
@@ -7,24 +7,64 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import ArrayLike, Shape, TorchTensor
+from jsparse._core.aliases import ArrayLike, ScipyMatrix, Shape, TorchTensor
 from jsparse._core.checks import require_sparse
 from jsparse._core.dimensions import as_shape
 from jsparse._core.extras import require
 from jsparse._core.host import on_host, xp
-from jsparse._core.indexing import as_indices, computed_at_once, is_concrete, is_torch_sparse
-from jsparse._core.jax_sparse import buffers_of_bcoo, coordinates_of_compressed
+from jsparse._core.indexing import (
+    all_in_range,
+    as_indices,
+    computed_at_once,
+    is_concrete,
+    is_torch_sparse,
+)
 from jsparse._core.tensor import SparseTensor
 from jsparse._core.values import as_values
+from jsparse.ops.tensor.jax_sparse import (
+    buffers_of_bcoo,
+    coordinates_of_compressed,
+    entries_of_jax_sparse,
+)
 from jsparse.ops.tensor.ordering import reorder
 from jsparse.ops.tensor.resizing import with_capacity
 
 if TYPE_CHECKING:
-    from jax.experimental.sparse import BCSR
+    from jax.experimental.sparse import BCOO, BCSR, JAXSparse
 
 
 class Conversions(SparseTensor):
-    """These join `from_scipy`, `to_scipy`, `from_bcoo` and `to_bcoo`."""
+    """Methods of `SparseTensor`, to and from the sparse arrays of SciPy, JAX and PyTorch."""
+
+    @classmethod
+    def from_scipy(cls, matrix: ScipyMatrix, *, on_host: bool = False) -> Self:
+        """Converts a SciPy sparse array or matrix of any format.
+
+        With `on_host`, the tensor holds NumPy arrays and no device is started.
+
+        Examples:
+            >>> import scipy.sparse
+            >>> jsparse.SparseTensor.from_scipy(scipy.sparse.eye(3)).to_scipy().nnz
+            3
+        """
+        if not hasattr(matrix, "tocoo"):
+            raise TypeError(
+                f"`matrix` must be a SciPy sparse array, but is a {type(matrix).__name__}. "
+                "For JAX's sparse arrays use from_bcoo, and for a dense array jsparse.from_dense."
+            )
+        coo = matrix.tocoo()
+        return cls(np.stack(coo.coords, axis=1), coo.data, coo.shape, on_host=on_host)
+
+    def to_scipy(self) -> ScipyMatrix:
+        """The entries as a `scipy.sparse.coo_array`. Not under `jit`."""
+        import scipy.sparse
+
+        _require_concrete(self, "to_scipy")
+        indices, values = np.asarray(self.indices), np.asarray(self.values)
+        if values.dtype in (jnp.bfloat16, np.float16):  # SciPy has neither.
+            values = values.astype(np.float32)
+        kept = all_in_range(indices, self.dense_shape)
+        return scipy.sparse.coo_array((values[kept], tuple(indices[kept].T)), self.dense_shape)
 
     @classmethod
     def from_csr(
@@ -58,8 +98,29 @@ class Conversions(SparseTensor):
         return cls(*_decompressed(data, indices, indptr, shape, axis=1))
 
     @classmethod
+    def from_bcoo(cls, matrix: "JAXSparse") -> Self:
+        """Converts a `BCOO` array, or any other of `jax.experimental.sparse`, such as a `BCSR`.
+
+        Its batch and dense dimensions become sparse ones.
+
+        Examples:
+            >>> from jax.experimental.sparse import BCOO
+            >>> a = jsparse.SparseTensor.from_bcoo(BCOO.fromdense(jnp.array([0.0, 2.0])))
+            >>> print(a.to_bcoo().todense())
+            [0. 2.]
+        """
+        return cls(*entries_of_jax_sparse(matrix), matrix.shape)
+
+    def to_bcoo(self) -> "BCOO":
+        """The same slots as a `jax.experimental.sparse.BCOO` array."""
+        from jax.experimental.sparse import BCOO
+
+        require_sparse(self, "to_bcoo")
+        return BCOO(buffers_of_bcoo(self.indices, self.values, self.shape), shape=self.shape)
+
+    @classmethod
     def from_bcsr(cls, matrix: "BCSR") -> Self:
-        """Converts a `jax.experimental.sparse.BCSR` array, as `from_bcoo` does."""
+        """Converts a `jax.experimental.sparse.BCSR` array. `to_bcsr` has an example."""
         return cls.from_bcoo(matrix)
 
     def to_bcsr(self) -> "BCSR":
@@ -104,11 +165,15 @@ class Conversions(SparseTensor):
     def to_torch(self) -> TorchTensor:
         """A copy of the entries as an uncoalesced COO tensor of PyTorch's. Not under `jit`."""
         torch = require("torch")
-        if not is_concrete(require_sparse(self, "to_torch")):
-            raise TypeError("`to_torch` got a traced tensor. Call it outside jit, grad and vmap.")
+        _require_concrete(self, "to_torch")
         entries = with_capacity(self)
         indices, values = (torch.from_dlpack(x).clone() for x in (entries.indices, entries.values))
         return torch.sparse_coo_tensor(indices.T, values, self.shape, check_invariants=False)
+
+
+def _require_concrete(tensor: SparseTensor, name: str) -> None:
+    if not is_concrete(require_sparse(tensor, name).indices, tensor.values):
+        raise TypeError(f"`{name}` got a traced tensor. Call it outside jit, grad and vmap.")
 
 
 def _decompressed(
