@@ -90,7 +90,4 @@ lineax.diagonal.register(SparseLinearOperator, lambda x: diagonal(x.matrix))
 lineax.tridiagonal.register(
     SparseLinearOperator, lambda x: tuple(diagonal(x.matrix, offset) for offset in (0, -1, 1))
 )
-lineax.conj.register(
-    SparseLinearOperator,
-    lambda x: SparseLinearOperator(x.matrix.with_values(x.matrix.values.conj()), x.tags),
-)
+lineax.conj.register(SparseLinearOperator, lambda x: SparseLinearOperator(x.matrix.conj(), x.tags))

@@ -1,7 +1,6 @@
 """Sizing results whose size depends on data."""
 
-import functools
-from typing import TypeVar, get_args
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,9 @@ import numpy as np
 from jax import Array
 from jax.core import max_dim, min_dim
 
-from jsparse._core.checks import as_size, require_choice
+from jsparse._core.checks import as_size
 from jsparse._core.dimensions import exceeds
-from jsparse._core.failures import OnError, guard
+from jsparse._core.failures import OnError, guard, require_on_error
 from jsparse._core.host import is_on_host, on_host, resized_rows, xp
 from jsparse._core.indexing import PADDING, is_concrete, take_rows
 from jsparse._core.known_patterns import is_under_jit, keeps_patterns
@@ -104,7 +103,7 @@ def choose_expanded_capacity(count: Array, distinct: int, bound: int, capacity: 
 
 def guard_overflow(result: Sparse, count: Array | int, bound: int, on_error: OnError) -> Sparse:
     """Reports if `result` should hold `count` entries, at most `bound`, but has too few slots."""
-    require_choice(on_error, get_args(OnError), "on_error")
+    require_on_error(on_error)
     capacity = result.capacity
     is_safe = capacity == bound or exceeds(capacity, bound)
     if is_safe or (is_concrete(count) and exceeds(capacity + 1, int(count))):
@@ -135,7 +134,7 @@ def fit(
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnames="capacity")
+@jax.jit(static_argnames="capacity")
 def _resize(tensor: SparseTensor, capacity: int) -> SparseTensor:
     indices = resized_rows(tensor.indices, capacity, PADDING)
     return SparseTensor._unchecked(indices, resized_rows(tensor.values, capacity), tensor.shape)

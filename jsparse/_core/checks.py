@@ -19,6 +19,7 @@ from jsparse._core.indexing import (
     is_foreign_sparse,
     is_torch_sparse,
 )
+from jsparse._core.keys import KEYS_NEED_ROWS
 from jsparse._core.mesh import explicit_mesh
 from jsparse._core.slices import IndexedSlices
 from jsparse._core.stacked import StackedTensor
@@ -34,18 +35,27 @@ def require_sparse(value: object, name: str) -> SparseTensor:
             f"`{name}` must be a SparseTensor, but is a {type(value).__name__}. "
             + _way_to_a_tensor(value)
         )
-    if isinstance(value, StackedTensor):
-        value._require_coordinates()
-        return value
-    value._require_single_values(name)
-    if getattr(value._index_leaf, "ndim", 2) < 2:
+    if not isinstance(value, StackedTensor):
+        _require_one_value_a_slot(value, name)
+    value._require_coordinates()
+    return value
+
+
+def _require_one_value_a_slot(tensor: SparseTensor, name: str) -> None:
+    if tensor._holds_keys:
+        raise TypeError(f"`{name}` got a tensor of keys. {KEYS_NEED_ROWS}")
+    if tensor._is_batch:
         raise ValueError(
-            f"`{name}` is a single slot of a tensor of shape {value.shape}, since vmap and scan "
+            f"`{name}` got a batch of tensors from vmap or scan: its values have shape "
+            f"{tensor.values.shape}, and {tensor.shape} is the shape of one example. Join them "
+            "with jsparse.stack(batch), or work inside jax.vmap."
+        )
+    if getattr(tensor._index_leaf, "ndim", 2) < 2:
+        raise ValueError(
+            f"`{name}` is a single slot of a tensor of shape {tensor.shape}, since vmap and scan "
             "map over an ordinary tensor's slots. To map over its first axis use jsparse.map_fn, "
             "or make it with jsparse.stack(tensors, mappable=True)."
         )
-    value._require_coordinates()
-    return value
 
 
 def _way_to_a_tensor(value: object) -> str:

@@ -18,6 +18,10 @@ OnError = Literal["raise", "nan", "drop"]
 Result = TypeVar("Result")
 
 
+def require_on_error(on_error: object) -> None:
+    require_choice(on_error, get_args(OnError), "on_error")
+
+
 def guard(
     result: Result, failed: Array, on_error: OnError, message: Callable[..., str], *details: Scalar
 ) -> Result:
@@ -26,7 +30,7 @@ def guard(
     Then "raise" raises `ValueError(message(*details))`, under `jit` through a host callback; "nan"
     makes the floats in `result` NaN; and "drop" returns it as it is.
     """
-    require_choice(on_error, get_args(OnError), "on_error")
+    require_on_error(on_error)
     if on_error == "drop":
         return result
     if on_error == "nan":

@@ -300,7 +300,7 @@ def _on_whole_operands(run: Callable[..., PyTree], *operands: PyTree, **params: 
     return on_each_device(functools.partial(run, **params), jax.P(), jax.P(), *operands)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _bind_under_jit(
     primitive: Primitive, params: tuple[tuple[str, Hashable], ...], *leaves: Array
 ) -> list[Array]:

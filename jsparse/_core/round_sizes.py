@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jsparse._core.aliases import PyTree, Shape
+from jsparse._core.dimensions import ceil_div, power_of_two
 from jsparse._core.host import (
     committed_device,
     is_eager,
@@ -41,9 +42,9 @@ def round_size(size: int, least: int = FEW_SLOTS) -> int:
     """The next power of two, and among large sizes the next of four steps between two of those."""
     if size > _LARGEST_ROUNDED:
         return size
-    power = 1 << (max(size, least) - 1).bit_length()
+    power = power_of_two(max(size, least))
     step = power if power <= _MOST_DOUBLED else power // 8
-    return max(1, -(-size // step)) * step
+    return max(1, ceil_div(size, step)) * step
 
 
 def at_round_sizes(

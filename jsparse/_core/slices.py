@@ -138,8 +138,8 @@ class IndexedSlices(metaclass=_NamedWithRemedy):
                 f"`values` has shape {values.shape} and `indices` has shape {ids.shape}, but "
                 f"dense_shape {shape} needs [capacity, *dense_shape[1:]] and [capacity]."
             )
-        on_host = not isinstance(indices, Array) and is_concrete(indices)
-        if on_host and len(ids) and (largest := np.max(indices)) >= shape[0]:
+        is_host_data = not isinstance(indices, Array) and is_concrete(indices)
+        if is_host_data and len(ids) and (largest := np.max(indices)) >= shape[0]:
             raise ValueError(
                 f"`indices` holds {largest}, but dense_shape {shape} has only {shape[0]} rows. "
                 "Enlarge dense_shape, or write padding as -1."
@@ -317,7 +317,7 @@ def _require_scalar(scalar: Scalar) -> Scalar:
     return scalar
 
 
-@functools.partial(jax.jit, static_argnames="num_rows")
+@jax.jit(static_argnames="num_rows")
 def _expand(terms: RowTerms, num_rows: int) -> Array:
     rows = terms.expanded()
     return jnp.where(along_rows(in_range(terms.ids, num_rows), rows), rows, jnp.zeros_like(rows))

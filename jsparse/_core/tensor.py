@@ -24,7 +24,7 @@ from jsparse._core.aliases import (
 from jsparse._core.dimensions import as_shape, exceeds
 from jsparse._core.host import on_host as _on_host
 from jsparse._core.indexing import all_in_range, as_indices, computed_at_once, is_concrete
-from jsparse._core.keys import KEYS_NEED_ROWS, has_type_of_keys, integers_of_keys
+from jsparse._core.keys import has_type_of_keys, integers_of_keys
 from jsparse._core.ragged import Rows, slots_of_lists, slots_of_padded
 from jsparse._core.seals import is_sealed, seal, unseal
 from jsparse._core.values import as_values, check_values
@@ -272,16 +272,6 @@ class SparseTensor:
     def _holds_keys(self) -> bool:
         slots = getattr(self._index_leaf, "shape", ())[:-1]
         return has_type_of_keys(self.values) and self.values.shape[:-1] == slots
-
-    def _require_single_values(self, name: str) -> None:
-        if self._holds_keys:
-            raise TypeError(f"`{name}` got a tensor of keys. {KEYS_NEED_ROWS}")
-        if self._is_batch:
-            raise ValueError(
-                f"`{name}` got a batch of tensors from vmap or scan: its values have shape "
-                f"{self.values.shape}, and {self.shape} is the shape of one example. Join them "
-                "with jsparse.stack(batch), or work inside jax.vmap."
-            )
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Pickles of release 0.1 have another name for `_compressed`."""

@@ -1,6 +1,5 @@
 """Attention along the edges of a graph."""
 
-import functools
 from typing import Literal, overload
 
 import jax
@@ -9,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Scalar
-from jsparse._core.checks import as_dense, as_scalar, as_sparse, require_real
+from jsparse._core.checks import as_dense, as_scalar, require_real
 from jsparse._core.dtypes import accumulator_dtype, float_dtype
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import is_concrete
 from jsparse._core.tensor import SparseTensor
+from jsparse.graph.edges import as_adjacency
 from jsparse.kernels.shared.hashing import scramble
 from jsparse.kernels.softmax.kernel import row_softmax
 from jsparse.ops.linalg.messages import reduce_messages
@@ -78,7 +78,7 @@ def attend(
         >>> print(*jsparse.graph.attend(a, scores, x, return_weights=True))
         [3. 4.] [0.5 0.5 1. ]
     """
-    a, scores, x = as_sparse(a, "a"), as_dense(scores, "scores"), as_dense(x, "x")
+    a, scores, x = as_adjacency(a), as_dense(scores, "scores"), as_dense(x, "x")
     _check_shapes(a, scores, x)
     require_real(scores, "scores")
     with use_implementation(implementation):
@@ -86,10 +86,6 @@ def attend(
 
 
 def _check_shapes(a: SparseTensor, scores: Array, x: Array) -> None:
-    if a.ndim != 2:
-        raise ValueError(
-            f"`a` has shape {a.shape}, but must be a matrix. For a batch use jax.vmap."
-        )
     if scores.ndim > 2 or scores.shape[:1] != (a.capacity,):
         raise ValueError(
             f"`scores` has shape {scores.shape}, but must be [{a.capacity}, heads] or "
@@ -120,7 +116,7 @@ def _as_dropout(dropout: Scalar, key: Array | None) -> tuple[Array, Array] | Non
     return rate, key
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit(static_argnums=4)
 def _attend(
     a: SparseTensor,
     scores: Array,

@@ -38,7 +38,7 @@ def as_adjacency(a: SparseTensor, name: str = "a") -> SparseTensor:
     if (a := as_sparse(a, name)).ndim != 2:
         raise ValueError(
             f"`{name}` has shape {a.shape}, but a graph must be a matrix. Join several graphs with "
-            "jsparse.graph.batch."
+            "jsparse.graph.batch, or map over them with jax.vmap."
         )
     return a
 
@@ -228,7 +228,7 @@ def _resized_order(order: Array, capacity: int) -> Array:
 
 @at_round_sizes("entries", any_shape=True)
 @keeps_patterns
-@functools.partial(jax.jit, static_argnames="reduce")
+@jax.jit(static_argnames="reduce")
 def _undirected(a: SparseTensor, reduce: Reduction) -> tuple[SparseTensor, Array, Array]:
     groups = group(jnp.concatenate([a.indices, a.indices[:, ::-1]]), a.shape)
     firsts = groups.first_slots()

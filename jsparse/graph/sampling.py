@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike
-from jsparse._core.checks import as_ids, as_size, require_choice
+from jsparse._core.checks import as_ids, as_size
 from jsparse._core.dimensions import as_lengths, as_shape
-from jsparse._core.failures import OnError, guard
+from jsparse._core.failures import OnError, guard, require_on_error
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import PADDING, in_range
 from jsparse._core.mesh import whole
@@ -77,7 +77,7 @@ def _as_fanout(fanout: int, name: str) -> int:
     return as_size(fanout, name)
 
 
-@functools.partial(jax.jit, static_argnames="fanout")
+@jax.jit(static_argnames="fanout")
 def _one_hop(key: Array, graph: Rows, nodes: Array, fanout: int) -> tuple[Array, Array]:
     seed, shape = jax.random.bits(key, (2,), np.uint32), (*nodes.shape, fanout)
     neighbors, slots, _ = draw_entries(graph, nodes.ravel(), seed, fanout)
@@ -135,7 +135,7 @@ def sample_layers(
         SparseTensor(float32[2, 4], capacity=2, {(0, 1): 1.0, (1, 2): 1.0})
         SparseTensor(float32[1, 2], capacity=1, {(0, 1): 1.0})
     """
-    require_choice(on_error, get_args(OnError), "on_error")
+    require_on_error(on_error)
     a = as_square_adjacency(a)
     nodes = as_ids(nodes, a.shape[0], "nodes", _NUM_NODES)
     if nodes.ndim != 1:
@@ -175,7 +175,7 @@ def _overflow(rooms: tuple[int, ...], counts: np.ndarray) -> str:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("fanouts", "rooms", "bounds"))
+@jax.jit(static_argnames=("fanouts", "rooms", "bounds"))
 def _hops(
     key: Array,
     graph: Rows,
@@ -186,10 +186,8 @@ def _hops(
 ) -> tuple[SampledLayers, Array]:
     """The sample, and the number of nodes that each hop would add."""
     num_nodes = len(graph.compressed.offsets) - 1
-    nodes = jnp.where(in_range(nodes, num_nodes), nodes, PADDING).astype(
-        graph.compressed.sources.dtype
-    )
-    nodes = whole(nodes)
+    nodes = jnp.where(in_range(nodes, num_nodes), nodes, PADDING)
+    nodes = whole(nodes.astype(graph.compressed.sources.dtype))
     seeds = jax.random.bits(key, (len(fanouts), 2), np.uint32)
     adjacencies, all_slots, counts = [], [], []
     for seed, fanout, room, bound in zip(seeds, fanouts, rooms, bounds, strict=True):

@@ -1,17 +1,16 @@
 """Attention scores from a term for each end of an edge."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jsparse._core.aliases import ArrayLike
-from jsparse._core.checks import as_dense, as_sparse, require_real
+from jsparse._core.checks import as_dense, require_real
 from jsparse._core.dtypes import accumulator_dtype, float_dtype
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import is_concrete
 from jsparse._core.tensor import SparseTensor
+from jsparse.graph.edges import as_adjacency
 from jsparse.kernels.scores.kernel import rectified_sums
 from jsparse.ops.tensor.ordering import pattern_of
 
@@ -44,7 +43,7 @@ def additive_scores(
         >>> print(jsparse.graph.additive_scores(a, jnp.array([1.0]), jnp.array([2.0, -6.0])))
         [ 3. -1.]
     """
-    a = as_sparse(a, "a")
+    a = as_adjacency(a)
     targets = as_dense(target_terms, "target_terms", min_rank=1)
     sources = as_dense(source_terms, "source_terms", min_rank=1)
     have_same_heads = targets.ndim <= 2 and targets.shape[1:] == sources.shape[1:]
@@ -65,7 +64,7 @@ def additive_scores(
         return _scores(a, targets, sources, float(negative_slope))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def _scores(a: SparseTensor, targets: Array, sources: Array, slope: float) -> Array:
     dtype = float_dtype(jnp.result_type(targets, sources))
     terms = (x[:, None] if x.ndim == 1 else x for x in (targets, sources))

@@ -20,8 +20,7 @@ from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.neighbors.draw import Rows
 from jsparse.kernels.neighbors.trees import sum_trees
 from jsparse.kernels.products.compressed import compressed_rows, values_of
-from jsparse.ops.linalg.products import pattern_alone
-from jsparse.ops.tensor.ordering import is_known_sorted, pattern_of
+from jsparse.ops.tensor.ordering import is_known_sorted, pattern_alone, pattern_of
 
 OnBadWeight = Literal["raise", "drop"]
 

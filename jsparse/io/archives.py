@@ -94,8 +94,6 @@ def save(path: FilePath, sp_input: SparseTensor) -> None:
     """
     require_concrete("sp_input", require_sparse(sp_input, "sp_input").indices, sp_input.values)
     indices, values = np.asarray(sp_input.indices), np.ascontiguousarray(sp_input.values)
-    if indices.ndim != 2:
-        raise ValueError("`sp_input` is a stack of tensors from vmap or scan. Save each one.")
     arrays = {"indices": np.where(all_in_range(indices, sp_input.shape)[:, None], indices, PADDING)}
     if holds_strings(values):
         dtype = "str" if all(isinstance(x, str) for x in values) else "bytes"

@@ -129,9 +129,8 @@ def parse_records(
             lengths, values, positions = columns[name]
             parsed[name] = ragged_tensor(lengths, _as_ids(name, values, feature), name, positions)
         else:
-            parsed[name] = narrowed(
-                _as_ids(name, _dense(name, feature, columns[name], place), feature), name
-            )
+            dense = _dense(name, feature, columns[name], place)
+            parsed[name] = narrowed(_as_ids(name, dense, feature), name)
     return parsed
 
 

@@ -97,9 +97,7 @@ def host_entries(tensor: SparseTensor, name: str) -> tuple[np.ndarray, np.ndarra
 
 def require_concrete(name: str, *arrays: object) -> None:
     if any(isinstance(x, jax.Array) and not is_concrete(x) for x in arrays):
-        raise TypeError(
-            f"`{name}` is traced, but jsparse.io runs on the host. Call it outside jit."
-        )
+        raise TypeError(f"`{name}` is traced, but this runs on the host. Call it outside jit.")
 
 
 def scipy_matrix(sp_input: SparseTensor) -> ScipyMatrix:

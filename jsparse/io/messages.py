@@ -1,7 +1,6 @@
 """Protobuf classes for TensorFlow's messages, in a pool of their own so as never to clash."""
 
 import functools
-import types
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -66,6 +65,4 @@ def messages() -> SimpleNamespace:
         if any(field.HasField("oneof_index") for field in message.field):
             message.oneof_decl.add(name="kind")
     classes = require("google.protobuf.message_factory").GetMessages([file])
-    return types.SimpleNamespace(
-        **classes, DecodeError=require("google.protobuf.message").DecodeError
-    )
+    return SimpleNamespace(**classes, DecodeError=require("google.protobuf.message").DecodeError)

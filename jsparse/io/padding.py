@@ -217,11 +217,8 @@ def _padded_tensor(entries: Entries, num_rows: int, capacity: int, name: str) ->
         indices, values = indices[kept], values[kept]
     if entries.is_ragged and len(shape) > 1:
         shape[-1] = max(capacity, indices[:, -1].max(initial=-1) + 1)
-    indices, values = (
-        _extended(indices, capacity, PADDING),
-        _extended(values, capacity, _blank(values)),
-    )
-    return host_tensor(indices, values, shape, name)
+    values = _extended(values, capacity, _blank(values))
+    return host_tensor(_extended(indices, capacity, PADDING), values, shape, name)
 
 
 def _first_of_each_row(rows: np.ndarray, count: int) -> np.ndarray:

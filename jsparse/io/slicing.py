@@ -201,13 +201,10 @@ class _Batches(Epochs[Batch]):
         return fullest
 
     def _make(self, rows: np.ndarray) -> Batch:
-        fields = [
-            Field(
-                f.path,
-                f.data.take(rows) if isinstance(f.data, SlicedRows) else f.data.take(rows, 0),
-            )
-            for f in self._fields
-        ]
+        def taken(data: SlicedRows | np.ndarray) -> Entries | np.ndarray:
+            return data.take(rows) if isinstance(data, SlicedRows) else data.take(rows, axis=0)
+
+        fields = [Field(f.path, taken(f.data)) for f in self._fields]
         return pad_fields(
             fields, self._structure, self._batch_size, self._capacities, self._truncate
         )

@@ -71,10 +71,8 @@ def read_svmlight(
         width = int(columns.max(initial=0)) + 1
         if num_features is not None and num_features < width:
             raise ValueError(f"it has {width} features, but `num_features` is {num_features}.")
-        indices, shape = (
-            np.stack([matrix.row, columns], 1),
-            (len(rows.counts), num_features or width),
-        )
+        indices = np.stack([matrix.row, columns], axis=1)
+        shape = len(rows.counts), num_features or width
         return stored_tensor(indices, matrix.data, shape, str(path), on_host), rows.labels()
 
 

@@ -169,9 +169,8 @@ class Vocabulary:
         distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
         found = map(self._ids.get, distinct, itertools.repeat(PADDING))
         ids = self._ids_at(np.fromiter(found, np.int64, len(distinct)), distinct)
-        return np.pad(ids, (0, 1), constant_values=PADDING)[
-            encoded.indices.fill_null(len(distinct)).to_numpy()
-        ]
+        places = encoded.indices.fill_null(len(distinct)).to_numpy()
+        return np.pad(ids, (0, 1), constant_values=PADDING)[places]
 
     def _ids_at(self, positions: np.ndarray, items: np.ndarray) -> np.ndarray:
         """The ids of items that stand at these positions among the tokens, or at -1."""
@@ -187,8 +186,9 @@ class Vocabulary:
         return ids
 
     def _integer_tokens(self, kind: str) -> tuple[IntegerIndex, np.ndarray | None]:
-        """The tokens that signed or unsigned integers spell; and unless that is all of them, their
-        positions, then -1.
+        """An index of the tokens that spell signed ("i") or unsigned ("u") integers.
+
+        Also returns their positions among all tokens, then -1; or None if there are no others.
         """
         known = vars(self).setdefault("_integer_indexes", {})
         if kind not in known:

@@ -153,12 +153,10 @@ def _decode(serialized: bytes, dtype: np.dtype) -> np.ndarray:
         flat = np.array(getattr(tensor, field)[:], _PARTS.get(field, dtype)).view(dtype)
     elif dtype == object:
         flat = _decode_strings(content, math.prod(shape))
+    elif dtype == bool:
+        flat = np.frombuffer(content, np.uint8) != 0
     else:
-        flat = (
-            np.frombuffer(content, np.uint8) != 0
-            if dtype == bool
-            else np.frombuffer(content, dtype)
-        )
+        flat = np.frombuffer(content, dtype)
     if min(shape, default=0) < 0 or flat.size != math.prod(shape):
         raise ValueError(f"it holds {flat.size} values for the shape {shape}.")
     return flat.reshape(shape)

@@ -119,7 +119,7 @@ class Conversions(SparseTensor):
         return BCOO(buffers_of_bcoo(self.indices, self.values, self.shape), shape=self.shape)
 
     @classmethod
-    def from_bcsr(cls, matrix: "BCSR") -> Self:
+    def from_bcsr(cls, matrix: "JAXSparse") -> Self:
         """Converts a `jax.experimental.sparse.BCSR` array. `to_bcsr` has an example."""
         return cls.from_bcoo(matrix)
 

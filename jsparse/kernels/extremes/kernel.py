@@ -78,9 +78,9 @@ def _with_xla(
         has_won = (rows[:, None] >= 0) & (messages == read_rows(extremes, rows))
         return lax.dynamic_update_slice_in_dim(marks, packed(has_won), chunk.start, 0)
 
-    return extremes, fold_chunks(
-        mark_chunk, marks, pattern.capacity, length
-    ) if has_marks else marks
+    if has_marks:
+        marks = fold_chunks(mark_chunk, marks, pattern.capacity, length)
+    return extremes, marks
 
 
 def _natively(

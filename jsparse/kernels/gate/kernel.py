@@ -4,6 +4,8 @@ The XLA version sums every array, which takes a pass over each and a kernel to c
 a CPU this call does neither.
 """
 
+from collections.abc import Sequence
+
 import jax
 from jax import Array, lax
 
@@ -21,12 +23,12 @@ def quick_gate(reads: list[Array]) -> Array:
     return _kernel(lax.stop_gradient(reads))
 
 
-def _result_type(reads: list[Shaped]) -> jax.ShapeDtypeStruct:
+def _result_type(reads: Sequence[Shaped]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((), bool)
 
 
 def _natively(platform: str, reads: list[Array]) -> Array:
-    return call_native(platform, "gate", [jax.ShapeDtypeStruct((), bool)], *reads)[0]
+    return call_native(platform, "gate", [_result_type(reads)], *reads)[0]
 
 
 _kernel = Kernel(

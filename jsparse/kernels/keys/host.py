@@ -47,10 +47,8 @@ class IntegerIndex:
 
     def find(self, integers: np.ndarray) -> np.ndarray:
         """The position of each of a vector of integers, or -1."""
-        keys, rows = (
-            np.asarray(keys_of_integers(integers)),
-            np.full(len(integers), PADDING, np.int32),
-        )
+        keys = np.asarray(keys_of_integers(integers))
+        rows = np.full(len(integers), PADDING, np.int32)
         table = (self._entries, len(self._entries), self._heads, len(self._heads))
         if not _find(*table, keys, len(keys), rows):
             slots, links = np.arange(len(keys)), self._heads[buckets_of(keys, len(self._heads))]

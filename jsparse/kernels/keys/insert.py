@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jsparse._core.aliases import Shaped
 from jsparse._core.capacity import true_positions
+from jsparse._core.dimensions import ceil_div
 from jsparse._core.indexing import PADDING, read_rows, take_rows, write_rows
 from jsparse._core.keys import is_key
 from jsparse.kernels.keys.chains import COUNT, LAST_SEEN, MOST_COUNT, Chains, linked, unlinked
@@ -44,7 +45,7 @@ class Inserted(NamedTuple):
 
 def count_turns(rows: int) -> int:
     """After this many turns the hand is back where it was."""
-    return -(-rows // _TURN)
+    return ceil_div(rows, _TURN)
 
 
 def insert(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jsparse._core.dimensions import ceil_div
 from jsparse._core.indexing import read_rows, write_rows
 from jsparse.kernels.keys.chains import Salt, hashed
 from jsparse.kernels.shared.backends import call_native
@@ -33,7 +34,7 @@ def _with_xla(
 
     def drawn(pool: Array) -> Array:
         width = math.prod(pool.shape[1:])
-        ends = [-(-part * width // _PARTS) for part in range(1, _PARTS)]
+        ends = [ceil_div(part * width, _PARTS) for part in range(1, _PARTS)]
         parts = jnp.split(pool.reshape(POOL_ROWS, width), ends, axis=1)
         return jnp.hstack(list(map(read_rows, parts, choices))).reshape(len(rows), *pool.shape[1:])
 

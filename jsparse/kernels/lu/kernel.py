@@ -81,8 +81,9 @@ def _solve(
     )
     if isinstance(factor, _BadPivot):
         return np.full_like(b, np.nan), np.int32(factor.column), np.float32(factor.pivot)
-    before, after = factor[:0:-1] if transposed else factor[1:]
-    x = after[:, None] * factor.lu.solve(before[:, None] * b, "T" if transposed else "N")
+    lu, row_scales, col_scales = factor
+    before, after = (col_scales, row_scales) if transposed else (row_scales, col_scales)
+    x = after[:, None] * lu.solve(before[:, None] * b, "T" if transposed else "N")
     return x.astype(b.dtype), np.int32(-1), np.float32(0)
 
 

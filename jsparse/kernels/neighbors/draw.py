@@ -121,11 +121,8 @@ def _with_xla(platform: str, graph: Rows, rows: Array, seed: Array, *, fanout: i
 
 def _values_afterwards(graph: Rows, rows: Array, seed: Array, *, fanout: int) -> Drawn:
     drawn = _kernel(graph._replace(values=None), rows, seed, fanout=fanout)
-    return (
-        drawn
-        if graph.values is None
-        else drawn._replace(values=take_rows(graph.values, drawn.slots))
-    )
+    values = None if graph.values is None else take_rows(graph.values, drawn.slots)
+    return drawn._replace(values=values)
 
 
 def _natively(platform: str, graph: Rows, rows: Array, seed: Array, *, fanout: int) -> Drawn:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.dtypes import accumulator_dtype, float_dtype, widened_dtype
+from jsparse._core.dtypes import widened_dtype, working_dtype
 from jsparse._core.indexing import along_rows, in_range
 from jsparse.kernels.products.kernel import sum_by_row
 
@@ -16,7 +16,7 @@ Combiner = Literal["sum", "mean", "sqrtn"]  # In the order of `Combiner` in `poo
 def sum_dtype(dtype: np.dtype, combiner: str) -> np.dtype:
     """The dtype in which the sums of rows of `dtype` are wanted."""
     if combiner != "sum":
-        return accumulator_dtype(float_dtype(dtype))
+        return working_dtype(dtype)
     return widened_dtype(dtype)
 
 

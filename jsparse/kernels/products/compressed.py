@@ -13,9 +13,7 @@ NATIVE_SCALARS = tuple(map(np.dtype, (np.float32, np.float64, np.complex64, np.c
 
 def with_rows(pattern: Pattern, num_rows: int, num_cols: int) -> Pattern:
     """Adds the compressed rows, unless they are there."""
-    if pattern.by_row is not None:
-        return pattern
-    return pattern._replace(by_row=compress(*pattern.spelled_out(), num_rows, num_cols))
+    return pattern._replace(by_row=compressed_rows(pattern, num_rows, num_cols))
 
 
 def compressed_rows(pattern: Pattern, num_rows: int, num_cols: int) -> CompressedRows:

@@ -59,12 +59,11 @@ def gather_rows(x: Array, ids: Array, fusible: bool = True) -> Array:
     Unless it is `fusible`, the native kernel runs instead; that skips the ids out of range.
     """
     flat = split_as(ids, *axes_of(ids)[:1]).reshape(ids.size)
-    compressed = (
-        None if fusible else CompressedRows(jnp.arange(ids.size + 1, dtype=np.int32), flat, None)
-    )
-    return spmm(None, x, Pattern(None, flat, compressed), ids.size).reshape(
-        *ids.shape, *x.shape[1:]
-    )
+    compressed = None
+    if not fusible:
+        compressed = CompressedRows(jnp.arange(ids.size + 1, dtype=np.int32), flat, None)
+    rows = spmm(None, x, Pattern(None, flat, compressed), ids.size)
+    return rows.reshape(*ids.shape, *x.shape[1:])
 
 
 def sum_by_row(x: Array, rows: Array, num_rows: int, dtype: DTypeLike | None = None) -> Array:

@@ -55,10 +55,8 @@ def _in_place(
 ) -> Array:
     """The weights of scores; or, given the weights, their tangents from those of the scores."""
     operands = (*rows_on_cpu(pattern, num_rows, num_cols), data, weights)
-    (result,) = call_native(
-        platform, "softmax", [types_of(data)], *operands, aliases={3: 0}, num_cols=num_cols
-    )
-    return result
+    types = [types_of(data)]
+    return call_native(platform, "softmax", types, *operands, aliases={3: 0}, num_cols=num_cols)[0]
 
 
 def _jvp(operands: PyTree, tangents: PyTree, **shape: int) -> tuple[Array, Array]:

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import PyTree, Shaped
+from jsparse._core.indexing import PADDING
 from jsparse.kernels.compress.kernel import CompressedRows
 from jsparse.kernels.products.compressed import NATIVE_SCALARS, compressed_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.kernels.shared.backends import call_native
 from jsparse.kernels.shared.kernel import Kernel
-from jsparse.kernels.spgemm import xla as spgemm_xla
+from jsparse.kernels.spgemm import xla
 
 ProductShape = tuple[int, int, int]
 
@@ -32,9 +33,8 @@ class Patterns(NamedTuple):
     def compressed(
         self, shape: ProductShape
     ) -> tuple[CompressedRows, CompressedRows, CompressedRows]:
-        return *_compress_factors(self.a, self.b, shape), compressed_rows(
-            self.c, shape[0], shape[2]
-        )
+        a, b = _compress_factors(self.a, self.b, shape)
+        return a, b, compressed_rows(self.c, shape[0], shape[2])
 
 
 def product_offsets(a: Pattern, b: Pattern, shape: ProductShape) -> Array:
@@ -55,7 +55,7 @@ def product_entries(
 ) -> tuple[Array, Array]:
     """The indices and the values of the product's first entries, in row-major order."""
     if 0 in (a.capacity, b.capacity, *shape, capacity):
-        return jnp.full((capacity, 2), -1, np.int32), jnp.zeros(capacity, a_values.dtype)
+        return jnp.full((capacity, 2), PADDING, np.int32), jnp.zeros(capacity, a_values.dtype)
     return _entries_kernel(a_values, b_values, a, b, offsets, shape=shape, capacity=capacity)
 
 
@@ -88,7 +88,7 @@ def _offsets_natively(
 _offsets_kernel = Kernel(
     "spgemm_offsets",
     result_types=_offsets_type,
-    xla=spgemm_xla.offsets,
+    xla=xla.offsets,
     native=_offsets_natively,
     platforms=("cpu",),
 )
@@ -101,15 +101,8 @@ def _entries_types(
     return indices, jax.ShapeDtypeStruct((capacity,), values.dtype)
 
 
-def _values_at(
-    indices: Array,
-    a_values: Array,
-    b_values: Array,
-    a: Pattern,
-    b: Pattern,
-    offsets: Array,
-    shape: ProductShape,
-) -> Array:
+def _values_at(indices: Array, operands: PyTree, shape: ProductShape) -> Array:
+    a_values, b_values, a, b, offsets = operands
     rows, cols = indices.T
     c = Pattern(rows, cols, CompressedRows(jnp.minimum(offsets, indices.shape[0]), cols, None))
     return planned_product(a_values, b_values, Patterns(a, b, c), shape)
@@ -119,8 +112,8 @@ def _entries_with_xla(
     platform: str, *operands: PyTree, shape: ProductShape, capacity: int
 ) -> Sequence[Array]:
     a, b = operands[2:4]
-    indices = spgemm_xla.indices(*_compress_factors(a, b, shape), shape[2], capacity)
-    return indices, _values_at(indices, *operands, shape)  # type: ignore[call-arg]
+    indices = xla.indices(*_compress_factors(a, b, shape), shape[2], capacity)
+    return indices, _values_at(indices, operands, shape)
 
 
 def _entries_natively(
@@ -130,7 +123,7 @@ def _entries_natively(
     if a_values.dtype not in NATIVE_SCALARS:
         ones = (jnp.ones(values.shape[0], np.float32) for values in (a_values, b_values))
         indices, _ = _entries_kernel(*ones, a, b, offsets, shape=shape, capacity=capacity)
-        return indices, _values_at(indices, *operands, shape)  # type: ignore[call-arg]
+        return indices, _values_at(indices, operands, shape)
     types = _entries_types(a_values, shape=shape, capacity=capacity)
     left, right = _compress_factors(a, b, shape)
     buffers = (*left, *right, a_values, b_values, offsets)
@@ -139,7 +132,7 @@ def _entries_natively(
 
 def _entries_in_two_steps(*operands: PyTree, shape: ProductShape, capacity: int) -> Sequence[Array]:
     indices, _ = _entries_kernel(*lax.stop_gradient(operands), shape=shape, capacity=capacity)
-    return indices, _values_at(indices, *operands, shape)  # type: ignore[call-arg]
+    return indices, _values_at(indices, operands, shape)
 
 
 _entries_kernel = Kernel(
@@ -165,7 +158,7 @@ def _planned_type(
 def _planned_with_xla(
     platform: str, given: Array, b: Array, patterns: Patterns, *, shape: ProductShape, sampled: bool
 ) -> Array:
-    return spgemm_xla.planned(given, b, *patterns.compressed(shape), sampled)
+    return xla.planned(given, b, *patterns.compressed(shape), sampled)
 
 
 def _planned_natively(

@@ -1,6 +1,5 @@
 """Embedding lookups, plain and pooled."""
 
-import functools
 import math
 from typing import get_args
 
@@ -188,7 +187,7 @@ def weights_like(shape: Shape, weights: ArrayLike | SparseTensor, name: str) -> 
 
 
 @jax.jit
-def _lookup(table: Table, ids: Array, max_norm: Scalar) -> Array:
+def _lookup(table: Table, ids: Array, max_norm: Scalar | None) -> Array:
     rows = split_as(table.read_rows(ids), *axes_of(ids))
     if max_norm is None:
         return rows
@@ -200,12 +199,12 @@ def _lookup(table: Table, ids: Array, max_norm: Scalar) -> Array:
     return (rows * scale.astype(rows.dtype)).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@jax.jit(static_argnums=(5, 6))
 def _lookup_bags(
     table: Table,
     given: SparseTensor | Array,
     weights: Array | None,
-    max_norm: Scalar,
+    max_norm: Scalar | None,
     default_id: Array | None,
     combiner: str,
     needs_positive_weights: bool,

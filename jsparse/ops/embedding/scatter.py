@@ -3,7 +3,6 @@
 They are pure, and work in place under `jit` when the array is donated.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -230,13 +229,10 @@ def _breadth(dtype: np.dtype) -> int:
     return [jnp.issubdtype(dtype, kind) for kind in kinds].index(True)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _apply(kind: str, ref: Array, columns: list[Array], updates: Array) -> Array:
-    count, bounds, slice_shape = (
-        columns[0].size,
-        ref.shape[: len(columns)],
-        ref.shape[len(columns) :],
-    )
+    count, depth = columns[0].size, len(columns)
+    bounds, slice_shape = ref.shape[:depth], ref.shape[depth:]
     if count == 0 or ref.size == 0:
         return ref
     keys = jnp.stack([column.ravel() for column in columns], axis=1)

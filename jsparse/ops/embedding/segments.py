@@ -10,9 +10,15 @@ import numpy as np
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, Scalar
-from jsparse._core.checks import as_dense, as_fill, as_ids, as_size
+from jsparse._core.checks import as_dense, as_fill, as_ids, as_size, require_real
 from jsparse._core.dimensions import is_symbolic
-from jsparse._core.dtypes import accumulator_dtype, float_dtype, is_narrow_integer, widened_dtype
+from jsparse._core.dtypes import (
+    accumulator_dtype,
+    float_dtype,
+    is_narrow_integer,
+    widened_dtype,
+    working_dtype,
+)
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import along_rows, as_indices, in_range, is_concrete, take_rows
 from jsparse.kernels.group.kernel import group
@@ -208,7 +214,7 @@ def _reduce(
         return _filled(result, ids, as_fill(fill_value, result.dtype, "fill_value"))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
+@jax.jit(static_argnums=(0, 3))
 def _reduce_flattened(
     reduction: Callable[..., Array], data: Array, ids: Array, count: int
 ) -> Array:
@@ -224,8 +230,7 @@ _sum, _mean, _sqrt_n = (functools.partial(_pooled, name) for name in ("sum", "me
 
 def segment_extreme(data: Array, ids: Array, count: int, largest: bool, empty: Scalar) -> Array:
     """Each segment's maximum or minimum, or `empty` if it has no rows."""
-    if jnp.issubdtype(data.dtype, jnp.complexfloating):
-        raise TypeError(f"`data` has dtype {data.dtype}, which has no order. Take `abs` or `real`.")
+    require_real(data, "data")
     return _filled(_extreme(data, ids, count, largest), ids, jnp.asarray(empty, data.dtype))
 
 
@@ -310,9 +315,8 @@ def _running_products(numbers: Array, factors: Array) -> Array:
 
 def _shifted_exponentials(data: Array, ids: Array, count: int) -> tuple[Array, Array, Array]:
     """`exp(data - shift)`, its sum in each segment, and each segment's shift."""
-    if jnp.issubdtype(data.dtype, jnp.complexfloating):
-        raise TypeError(f"`data` has dtype {data.dtype}, but must be real.")
-    data = data.astype(accumulator_dtype(float_dtype(data.dtype)))
+    require_real(data, "data")
+    data = data.astype(working_dtype(data.dtype))
     data = jnp.where(along_rows(in_range(ids, count), data), data, -math.inf)
     shift = _extreme(lax.stop_gradient(data), ids, count, True)
     shift = lax.stop_gradient(jnp.where(jnp.isfinite(shift), shift, 0))

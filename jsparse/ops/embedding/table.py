@@ -90,9 +90,8 @@ class ArrayTable:
         elif gradient.ndim:
             arrays = update_all_rows(update, arrays, gradient)
         else:  # A scalar is one row.
-            arrays = [
-                x[0] for x in update_all_rows(update, [x[None] for x in arrays], gradient[None])
-            ]
+            rows = update_all_rows(update, [x[None] for x in arrays], gradient[None])
+            arrays = [x[0] for x in rows]
         return arrays[0], arrays[1:]
 
 

@@ -1,6 +1,5 @@
 """Degree normalisation of graphs."""
 
-import functools
 from typing import Literal, get_args
 
 import jax
@@ -81,7 +80,7 @@ def with_self_loops(a: SparseTensor) -> SparseTensor:
 
 
 @at_round_sizes("slots")
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _normalized_weights(a: SparseTensor, mode: Mode) -> tuple[Array, Array | None]:
     """The new weights; and the least of the degrees, if a negative one would have no root."""
     weights = jnp.where(a.entry_mask(), a.values.astype(working_dtype(a.dtype)), 0)

@@ -1,6 +1,5 @@
 """Diagonals and triangles of matrices."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -42,7 +41,7 @@ def diagonal(a: SparseTensor, offset: int = 0) -> Array:
 
 
 @at_round_sizes("dense")
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _diagonal(a: SparseTensor, offset: int) -> Array:
     if a.dtype == bool:
         return _diagonal(a.with_values(a.values.astype(np.int32)), offset) > 0
@@ -143,7 +142,7 @@ def triu(
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jax.jit(static_argnums=(1, 2))
 def _triangle(
     a: SparseTensor, relation: Callable[[Array, int], Array], offset: int
 ) -> tuple[SparseTensor, Array]:

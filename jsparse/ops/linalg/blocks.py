@@ -162,7 +162,7 @@ def _starts(lengths: Iterable[int]) -> list[int]:
 def _joined(
     blocks: list[SparseTensor], corners: Sequence[Shape], shape: Shape, dtype: DTypeLike | None
 ) -> SparseTensor:
-    return placed([x if dtype is None else astype(x, dtype) for x in blocks], (*corners,), shape)
+    return placed([x if dtype is None else astype(x, dtype) for x in blocks], tuple(corners), shape)
 
 
 def _as_block(value: Block | None, name: str) -> SparseTensor:

@@ -133,7 +133,7 @@ def _as_whole(given: Scalar, scale: Array, dtype: np.dtype) -> Array:
     return scale.astype(np.int32).astype(dtype) if is_whole else scale
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
+@jax.jit(static_argnums=(6, 7))
 def _addmm(
     indices: Array,
     values: Array,

@@ -1,18 +1,16 @@
 """The Cholesky factor and the log-determinant, and the checks that every factorisation passes."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jsparse._core.aliases import ArrayLike, DTypeLike, Shape
+from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.dtypes import float_dtype, working_dtype
 from jsparse._core.indexing import read_rows
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.cholesky.kernel import factorize, solve_factored
-from jsparse.kernels.products.kernel import gather_rows, spmm
+from jsparse.kernels.products.kernel import gather_rows
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.linalg.analysis import CholeskyAnalysis, Structure, analysis_for
 from jsparse.ops.linalg.failures import (
@@ -22,10 +20,8 @@ from jsparse.ops.linalg.failures import (
     name_position,
     require_on_failure,
 )
-from jsparse.ops.linalg.matrices import as_square, block_diagonal_pattern, scattered_numbers
-
-# The two triangles are averaged, unless they differ by more than this share of the diagonal.
-GROSS_ASYMMETRY = 0.01
+from jsparse.ops.linalg.matrices import as_square, block_diagonal_pattern
+from jsparse.ops.linalg.probes import GROSS_ASYMMETRY, asymmetries, probe
 
 
 def cholesky(
@@ -67,7 +63,7 @@ def cholesky(
     return SparseTensor._unchecked(indices, failure.guard(values, on_error), a.shape)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnums=3)
 def _cholesky(
     a: SparseTensor, structure: Structure, places: Array, is_one_triangle: bool
 ) -> tuple[Array, FirstFailure]:
@@ -148,24 +144,6 @@ def check_pattern(a: SparseTensor, structure: Structure) -> Check:
         )
 
     return Check(((rows != structure.rows) | (cols != structure.cols)).any(), message)
-
-
-def probe(length: int, dtype: DTypeLike) -> Array:
-    """Numbers without a pattern. They are positive, like the null vectors of most matrices."""
-    return scattered_numbers(length, dtype) + 0.125
-
-
-def asymmetries(pattern: Pattern, values: Array, sizes: Array) -> Array:
-    """Compares `A z` and `A^H z` row by row, with `A` scaled to rows whose `sizes` are one."""
-    scales, order = lax.rsqrt(jnp.abs(sizes)), len(sizes)
-    z = scales * probe(order, scales.dtype)
-    # A is Hermitian just if the real matrix Re A + Im A is the transpose of Re A - Im A.
-    plus, minus = values, values
-    if jnp.iscomplexobj(values):
-        plus, minus = values.real + values.imag, values.real - values.imag
-    skew = spmm(plus, z, pattern, order) - spmm(minus, z, pattern.transposed(), order)
-    errors = jnp.abs(skew) * scales
-    return jnp.where(jnp.isfinite(errors), errors, 0)  # Other checks speak of those.
 
 
 def _check_hermitian(

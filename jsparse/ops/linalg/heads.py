@@ -1,18 +1,15 @@
 """Products with a value for each slot and head. Their dense operands have heads in the middle."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jsparse._core.dtypes import widened_dtype
+from jsparse._core.dtypes import product_dtype
 from jsparse._core.tensor import SparseTensor
 from jsparse.ops.linalg.messages import Reduction, dots_by_head, reduce_messages
 from jsparse.ops.tensor.ordering import pattern_of
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@jax.jit(static_argnums=(3, 4, 5))
 def matmul_by_head(
     a: SparseTensor | Array,
     values: Array,
@@ -37,11 +34,11 @@ def matmul_by_head(
             f"transposition), but they must be [{a.capacity}, heads] and [{cols}, heads, n]: a row "
             "for each slot of `sp_a`, and one for each of its columns."
         )
-    dtype = widened_dtype(jnp.result_type(values, b))
+    dtype = product_dtype(values, b)
     return reduce_messages(values, b, pattern, rows, dtype, reduce)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit(static_argnums=(3, 4))
 def sample_by_head(
     a: Array, b: Array, pattern: SparseTensor, transpose_a: bool, transpose_b: bool
 ) -> Array:
@@ -55,4 +52,4 @@ def sample_by_head(
             "[m, heads, k], [k, heads, n] and [m, n]. For a `b` of [n, heads, k], pass "
             "transpose_b=True."
         )
-    return dots_by_head(left, right, pattern_of(pattern), widened_dtype(jnp.result_type(a, b)))
+    return dots_by_head(left, right, pattern_of(pattern), product_dtype(a, b))

@@ -9,20 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape, Shaped
-from jsparse._core.checks import as_scalar, as_size
+from jsparse._core.checks import as_scalar
 from jsparse._core.dtypes import float_dtype, working_dtype
+from jsparse._core.indexing import PADDING
 from jsparse._core.primitive import TreePrimitive
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import spmm
 from jsparse.kernels.shared.callbacks import batch_as_more_systems
 from jsparse.ops.linalg.failures import FirstFailure, OnFailure, require_on_failure
 from jsparse.ops.linalg.lsqr import Lsqr
-from jsparse.ops.linalg.matrices import (
-    as_matrix,
-    as_tolerance,
-    block_diagonal_pattern,
-    block_diagonal_shape,
-)
+from jsparse.ops.linalg.matrices import as_matrix, as_maxiter, as_tolerance, block_diagonal_shape
 from jsparse.ops.linalg.systems import Matrix, as_right_side
 
 
@@ -60,8 +56,7 @@ def lstsq(
     require_on_failure(on_error)
     b = as_right_side(a := as_matrix(a), b, "b")
     damp = None if damp is None else as_scalar(damp, "damp")
-    iterations = 20 * min(a.shape[-2:]) if maxiter is None else as_size(maxiter, "maxiter")
-    options = as_tolerance(tol), min(iterations, 2**31 - 1)
+    options = as_tolerance(tol), as_maxiter(maxiter, default=20 * min(a.shape[-2:]))
     if b.size == 0 or a.shape[-1] == 0:
         return jnp.zeros(_solution_shape(a, b), float_dtype(jnp.result_type(a.values, b)))
     x, failure = _lstsq(options, on_error, a, b, damp)
@@ -72,7 +67,7 @@ def _solution_shape(a: SparseTensor, b: Array) -> Shape:
     return (*a.shape[:-2], a.shape[-1], *b.shape[a.ndim - 1 :])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _lstsq(
     options: tuple[float | None, int],
     on_error: OnFailure,
@@ -84,7 +79,7 @@ def _lstsq(
     a = a.with_values(a.values.astype(working_dtype(dtype)))
     if damp is not None:
         a, b = _with_damping_rows(a, b, damp)
-    matrix = Matrix(block_diagonal_pattern(a), a.values)
+    matrix = Matrix.of(a)
     columns = b.astype(a.dtype).reshape(block_diagonal_shape(a.shape)[0], -1)
     method = Lsqr(math.prod(a.shape[:-2]), a.shape[-2], a.shape[-1], *options)
     x, check = method.solve(*lax.stop_gradient((matrix, columns)))
@@ -96,7 +91,7 @@ def _with_damping_rows(a: SparseTensor, b: Array, damp: Array) -> tuple[SparseTe
     """Puts `damp` times the identity below each matrix, and zeros below `b`."""
     *batch, height, width = a.shape
     *leading, cols = jnp.indices((*batch, width), a.indices.dtype).reshape(a.ndim - 1, -1)
-    own = jnp.where(a.entry_mask()[:, None], a.indices, -1)  # Padding must stay out of range.
+    own = jnp.where(a.entry_mask()[:, None], a.indices, PADDING)  # Padding must stay out of range.
     indices = jnp.concatenate([own, jnp.stack([*leading, cols + height, cols], axis=1)])
     values = jnp.append(a.values, jnp.full(len(cols), damp.astype(a.dtype)))
     padding = [(0, width * (axis == a.ndim - 2)) for axis in range(b.ndim)]

@@ -1,6 +1,5 @@
 """Products of a sparse and a dense array, and dense products sampled at a pattern."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, TypeVar, get_args, overload
@@ -124,7 +123,7 @@ def matrix_transpose(x: SameKind, conjugate: bool = False) -> SameKind:
 
 
 @at_round_sizes("dense")
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@jax.jit(static_argnums=(2, 3, 4))
 def _matmul(a: PyTree, b: PyTree, adjoint_a: bool, adjoint_b: bool, reduce: Reduction) -> Array:
     a = matrix_transpose(a, conjugate=True) if adjoint_a else a
     b = matrix_transpose(b, conjugate=True) if adjoint_b else b
@@ -258,7 +257,7 @@ def sampled_matmul(
 
 
 @at_round_sizes("slots")
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit(static_argnums=(3, 4))
 def _sample(
     a: Array, b: Array, pattern: SparseTensor, transpose_a: bool, transpose_b: bool
 ) -> Array:
@@ -267,8 +266,8 @@ def _sample(
     b = summable_as(b if transpose_b else b.mT, dtype)
     rows = _broadcast_rows(pattern.indices, pattern.ndim - 2, a.shape[:-1])
     cols = _broadcast_rows(pattern.indices, pattern.ndim - 1, b.shape[:-1])
-    is_plain = pattern.is_prepared  # Then all three are matrices.
-    slots = pattern_of(pattern) if is_plain else Pattern(rows, cols)
+    # A prepared pattern is a matrix, so neither operand has a batch.
+    slots = pattern_of(pattern) if pattern.is_prepared else Pattern(rows, cols)
     dots = sddmm(jax.lax.collapse(a, 0, a.ndim - 1), jax.lax.collapse(b, 0, b.ndim - 1), slots)
     return jnp.where(_is_first_at_coordinate(pattern), dots, 0).astype(dtype)
 

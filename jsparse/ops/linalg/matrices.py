@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jsparse._core.aliases import DTypeLike, Shape
-from jsparse._core.checks import as_sparse
+from jsparse._core.aliases import Shape
+from jsparse._core.checks import as_size, as_sparse
 from jsparse._core.indexing import PADDING, flatten_coordinates
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.kernel import sum_by_row
@@ -35,6 +35,11 @@ def as_tolerance(tol: float | None) -> float | None:
     if not (isinstance(tol, numbers.Real) and tol > 0):
         raise ValueError(f"`tol` is {tol!r}, but must be a positive number known outside jit.")
     return float(tol)
+
+
+def as_maxiter(maxiter: int | None, default: int) -> int:
+    """The loops count their iterations in int32."""
+    return min(default if maxiter is None else as_size(maxiter, "maxiter"), 2**31 - 1)
 
 
 def block_diagonal_shape(shape: Shape) -> tuple[int, int]:
@@ -73,11 +78,3 @@ def flatten_axes(a: SparseTensor, axes: Sequence[int]) -> Array:
 def diagonal_of(pattern: Pattern, values: Array, order: int) -> Array:
     rows, cols = pattern.spelled_out()
     return sum_by_row(values, jnp.where(rows == cols, rows, PADDING), order)
-
-
-def scattered_numbers(length: int, dtype: DTypeLike, seed: Array | int = 0) -> Array:
-    """Numbers from 0 to 1 without a pattern. They compile much sooner than `jax.random`'s."""
-    mixed = jnp.arange(1, length + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)
-    mixed = (mixed ^ mixed >> 15 ^ seed * np.uint32(0x27D4EB2F)) * np.uint32(0x85EBCA6B)
-    mixed = (mixed ^ mixed >> 13) * np.uint32(0xC2B2AE35)
-    return (mixed >> 8).astype(dtype) / 2**24

@@ -22,7 +22,7 @@ from jsparse.ops.tensor.ordering import reorder
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Preconditioner:
-    """This one is the identity."""
+    """The base of all kinds. By itself it is the identity, which stands for no preconditioner."""
 
     def prepared(self, a: SparseTensor) -> tuple["Preconditioner", list[Check]]:
         """With all the work done that the iterations share."""
@@ -78,7 +78,7 @@ class _Jacobi(Preconditioner):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Solves(Preconditioner):
-    """One after the other. Unlike a new function, new factors need no new compilation."""
+    """Solves by some factors in turn. Unlike a new function, new factors do not compile again."""
 
     solvers: list[Solver]
 
@@ -91,7 +91,7 @@ class _Solves(Preconditioner):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Triangle(Preconditioner):
-    """The `L` of `L L^H`."""
+    """A lower triangular `L`, which stands for the matrix `L L^H`."""
 
     factor: SparseTensor
 
@@ -120,7 +120,7 @@ class _Triangle(Preconditioner):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Function(Preconditioner):
-    """Apart from what it closes over, since a derivative's solve is traced after its caller."""
+    """A function as a jaxpr and its constants, since a derivative is traced after its caller."""
 
     constants: list[Array]
     jaxpr: jaxprs.Jaxpr = dataclasses.field(metadata={"static": True})

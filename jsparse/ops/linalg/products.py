@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.capacity import guard_overflow, repadded, require_countable
-from jsparse._core.checks import as_size, as_sparse, require_choice
+from jsparse._core.checks import as_size, as_sparse
 from jsparse._core.dtypes import accumulator_dtype, product_dtype
-from jsparse._core.failures import OnError, guard
+from jsparse._core.failures import OnError, guard, require_on_error
 from jsparse._core.implementation import Implementation, use_implementation
 from jsparse._core.indexing import PADDING, all_in_range, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
@@ -31,6 +31,7 @@ from jsparse.kernels.spgemm.kernel import (
 from jsparse.ops.linalg.failures import OnFailure, require_on_failure
 from jsparse.ops.linalg.matmul import matrix_transpose
 from jsparse.ops.linalg.numbering import Operands, as_matrices
+from jsparse.ops.tensor.ordering import pattern_alone
 
 # Under `jit`, a safe bound above this is more likely a mistake than a wish.
 _LARGEST_DEFAULT_CAPACITY = 2**22
@@ -87,7 +88,7 @@ def sparse_sparse_matmul(
     """
     a, b = as_sparse(a, "a"), as_sparse(b, "b")
     flags = _Flags.checked(transpose_a, transpose_b, adjoint_a, adjoint_b)
-    require_choice(on_error, get_args(OnError), "on_error")
+    require_on_error(on_error)
     if capacity is not None:
         require_countable(capacity := as_size(capacity, "capacity"))
     with use_implementation(implementation):
@@ -106,10 +107,6 @@ def _measure(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Array, Ar
         return offsets, offsets[-1], bound.entries
     count = int(np.asarray(offsets)[-1])
     return offsets, count, count
-
-
-def pattern_alone(x: SparseTensor) -> SparseTensor:
-    return SparseTensor._unchecked(x.indices, None, x.shape, x._compressed)
 
 
 def _default_capacity(count: Array | int, bound: int) -> int:
@@ -137,7 +134,7 @@ def _operands(a: SparseTensor, b: SparseTensor, flags: _Flags) -> Operands:
 
 
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _count(a: SparseTensor, b: SparseTensor, flags: _Flags) -> tuple[Array, _Bound]:
     operands = _operands(a, b, flags)
     rows, _, cols = operands.sizes
@@ -153,7 +150,7 @@ def _factors(a: Array, b: Array, flags: _Flags) -> tuple[Array, Array, np.dtype]
 
 
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit(static_argnums=(3, 4))
 def _multiply(
     a: SparseTensor, b: SparseTensor, offsets: Array, flags: _Flags, capacity: int
 ) -> SparseTensor:
@@ -234,7 +231,7 @@ def _any_differ(pairs: list[tuple[Array, Array]]) -> Array:
     return jnp.stack([(x.astype(dtype) != y.astype(dtype)).any() for x, y in pairs]).any()
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit(static_argnums=(3, 4))
 def _run_plan(a: Array, b: Array, patterns: Patterns, sizes: ProductShape, flags: _Flags) -> Array:
     a, b, dtype = _factors(a, b, flags)
     return planned_product(a, b, patterns, sizes).astype(dtype)
@@ -274,7 +271,7 @@ def plan_matmul(
 
 
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit(static_argnums=(3, 4))
 def _plan(
     x: SparseTensor, y: SparseTensor, offsets: Array, flags: _Flags, capacity: int
 ) -> MatmulPlan:

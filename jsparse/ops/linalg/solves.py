@@ -12,7 +12,7 @@ from jsparse.ops.linalg.analysis import CholeskyAnalysis, analysis_for
 from jsparse.ops.linalg.direct import LU, Cholesky, Substitution
 from jsparse.ops.linalg.failures import OnFailure
 from jsparse.ops.linalg.krylov import Krylov
-from jsparse.ops.linalg.matrices import as_square, as_tolerance
+from jsparse.ops.linalg.matrices import as_maxiter, as_square, as_tolerance
 from jsparse.ops.linalg.preconditioners import as_preconditioner
 from jsparse.ops.linalg.systems import Method, as_right_side, kept_solver, solve_system
 
@@ -83,8 +83,8 @@ def solve(
     x0 = None if x0 is None else as_dense(x0, "x0")
     if x0 is not None and x0.shape != b.shape:
         raise ValueError(f"`x0` has shape {x0.shape}, but must have that of `b`, {b.shape}.")
-    iterations = 10 * a.shape[-1] if maxiter is None else as_size(maxiter, "maxiter")
-    options = (as_tolerance(tol), min(iterations, 2**31 - 1), as_size(restart, "restart"))
+    iterations = as_maxiter(maxiter, default=10 * a.shape[-1])
+    options = as_tolerance(tol), iterations, as_size(restart, "restart")
     given = x0, as_preconditioner(preconditioner, a, b)
     return solve_system(Krylov(method, a.shape, *options), a, b, given, on_error)
 

@@ -20,10 +20,14 @@ from jsparse.ops.linalg.matrices import block_diagonal_pattern, block_diagonal_s
 
 
 class Matrix(NamedTuple):
-    """A square matrix, or a batch as a block-diagonal one."""
+    """A matrix, or a batch as a block-diagonal one. `@` takes it to be square."""
 
     pattern: Pattern
     values: Array
+
+    @classmethod
+    def of(cls, a: SparseTensor) -> "Matrix":
+        return cls(block_diagonal_pattern(a), a.values)
 
     def __matmul__(self, x: Array) -> Array:
         return spmm(self.values, x, self.pattern, len(x))
@@ -37,7 +41,7 @@ class Method(Protocol):
 
     def matrix(self, a: SparseTensor) -> Matrix:
         """The matrix of the system."""
-        return Matrix(block_diagonal_pattern(a), a.values)
+        return Matrix.of(a)
 
     def prepare(self, a: SparseTensor, given: PyTree) -> tuple[PyTree, list[Check]]:
         """A state, such as a factor, from the matrix and whatever else the caller gave."""
@@ -67,7 +71,7 @@ def as_right_side(a: SparseTensor, b: ArrayLike, name: str) -> Array:
     return b
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _solve(
     method: Method, on_error: OnFailure, a: SparseTensor, b: Array, given: PyTree
 ) -> tuple[Array, FirstFailure]:
@@ -124,7 +128,7 @@ def kept_solver(method: Method, a: SparseTensor, given: PyTree, on_error: OnFail
     return dataclasses.replace(solver, state=failure.guard(solver.state, on_error))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _prepare(
     method: Method, on_error: OnFailure, a: SparseTensor, given: PyTree
 ) -> tuple[Solver, FirstFailure | None]:

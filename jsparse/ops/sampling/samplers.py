@@ -191,7 +191,7 @@ def _as_unigrams(data: Unigrams | ArrayLike, range_max: int, num_distinct: int) 
     return unigrams
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@jax.jit(static_argnums=(2, 3, 4))
 def _sample_uniform(key: Array, classes: Array, size: int, unique: bool, bound: int) -> Candidates:
     def draw(key: Array, count: int) -> Array:
         return jax.random.randint(key, (count,), 0, bound, classes.dtype)
@@ -202,7 +202,7 @@ def _sample_uniform(key: Array, classes: Array, size: int, unique: bool, bound: 
     return _sample(draw, probabilities, key, classes, size, unique, bound)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@jax.jit(static_argnums=(2, 3, 4))
 def _sample_log_uniform(
     key: Array, classes: Array, size: int, unique: bool, bound: int
 ) -> Candidates:
@@ -228,7 +228,7 @@ def _draw_log_uniform(bound: int, dtype: DTypeLike, key: Array, count: int) -> A
     return first + jax.random.randint(integer_key, (count,), 0, length, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jit(static_argnums=(2, 3))
 def _sample_unigrams(
     key: Array, classes: Array, size: int, unique: bool, unigrams: Unigrams
 ) -> Candidates:
@@ -239,7 +239,7 @@ def _sample_unigrams(
     return _sample(draw, probabilities, key, whole(classes), size, unique, unigrams.num_classes)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jit(static_argnums=(2, 3))
 def _sample_and_count(
     key: Array, classes: Array, size: int, unique: bool, unigrams: Unigrams
 ) -> tuple[Candidates, Unigrams]:

@@ -1,7 +1,5 @@
 """Pairs each id of a tensor with its weight, which another tensor may hold in another slot."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,7 +65,7 @@ def _are_in_step(
     return (is_same | ~all_in_range(ours, our_shape)).all()
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _moved_if_needed(tensor: SparseTensor, ours: Array, shape: Shape) -> Array:
     """Two arguments of a jitted step are usually in step, and then nothing is sorted."""
     values, theirs, ours = vary_alike([tensor.values, tensor.indices, ours])
@@ -85,7 +83,7 @@ def _moved_if_needed(tensor: SparseTensor, ours: Array, shape: Shape) -> Array:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 3))
+@jax.jit(static_argnums=(1, 3))
 def _partners(ours: Array, our_shape: Shape, theirs: Array, their_shape: Shape) -> Array:
     """For each of their slots, ours at its coordinates, or -1. Duplicates pair off in turn."""
     found = match(ours, theirs, tuple(map(jax.core.min_dim, our_shape, their_shape)))

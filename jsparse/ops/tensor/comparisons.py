@@ -1,6 +1,5 @@
 """`==`, `!=`, `<` and their like, which compare values as SciPy's do."""
 
-import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -120,7 +119,7 @@ def _sparsely(
 
 @at_round_sizes("entries", any_shape=True)
 @keeps_constants
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _at_entries(
     relation: Relation, tensor: SparseTensor, other: SparseTensor | Array
 ) -> tuple[SparseTensor, Array]:
@@ -137,7 +136,7 @@ def _at_entries(
 
 
 @at_round_sizes("dense")
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _densely(relation: Relation, tensor: SparseTensor, other: SparseTensor | Array) -> Array:
     other = to_dense(_comparable(other)) if isinstance(other, SparseTensor) else other
     return _related(relation, to_dense(_comparable(tensor)), other)
@@ -145,11 +144,7 @@ def _densely(relation: Relation, tensor: SparseTensor, other: SparseTensor | Arr
 
 def _comparable(tensor: SparseTensor) -> SparseTensor:
     """Narrow integers as int32, which holds their sums, and the negative numbers that they meet."""
-    return (
-        tensor.with_values(tensor.values.astype(np.int32))
-        if is_narrow_integer(tensor.dtype)
-        else tensor
-    )
+    return tensor.astype(np.int32) if is_narrow_integer(tensor.dtype) else tensor
 
 
 def _differ_in_sign(first: np.dtype, second: np.dtype) -> bool:

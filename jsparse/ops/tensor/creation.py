@@ -1,7 +1,6 @@
 """New tensors."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Sequence
 
@@ -69,7 +68,7 @@ def random(
     return _random(key, shape, count, jax.dtypes.canonicalize_dtype(dtype))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@jax.jit(static_argnums=(1, 2, 3))
 def _random(key: Array, shape: Shape, count: int, dtype: np.dtype) -> SparseTensor:
     value_key, *keys = jax.random.split(key, 2 + len(shape))
     draws = 2 * count + 64

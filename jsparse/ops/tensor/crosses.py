@@ -209,14 +209,14 @@ def _padded_indices(feature: _Feature) -> Array | None:
     return padded(SparseTensor._unchecked(feature.indices, None, feature.shape))[0].indices
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _combine_dense(batch: int, widths: tuple[int, ...]) -> tuple[Array, list[Array]]:
     rows, *columns = all_coordinates((batch, *widths)).T
     slots = [rows * width + column for width, column in zip(widths, columns, strict=True)]
     return all_coordinates((batch, math.prod(widths))), slots
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jax.jit(static_argnums=(1, 2))
 def _match_rows(
     inputs: list[Array | None], batch: int, widths: tuple[int, ...]
 ) -> tuple[Array, list[Matches], Array, Array]:
@@ -247,7 +247,7 @@ def _match_rows(
     return rows, matches, counts, total_count(counts)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit(static_argnums=(3, 4))
 def _enumerate(
     rows: Array, matches: list[Matches], counts: Array, batch: int, size: int
 ) -> tuple[Array, list[Array]]:
@@ -309,7 +309,7 @@ def _sign_extended(integers: Array) -> Words:
 
 
 @on_host
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jit(static_argnums=(2, 3))
 def _hash(inputs: list[Array | Words], slots: list[Array], key: int, buckets: int) -> Array:
     high, low = (xp.full(len(slots[0]), word, np.uint32) for word in _split(key))
     for values, picked in zip(inputs, slots, strict=True):

@@ -1,6 +1,5 @@
 """To and from dense arrays."""
 
-import functools
 import math
 from typing import cast
 
@@ -113,7 +112,7 @@ def _strings_to_dense(tensor: SparseTensor, default: ArrayLike | None) -> np.nda
     return dense[0, ...]
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _terms_to_dense(terms: RowTerms, default: Array | None, height: int) -> Array:
     ids, values, sources, weights = terms
     if ids.ndim > 1:  # From `vmap`.
@@ -173,7 +172,7 @@ def _count_nonzero(dense: Array) -> Array:
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnames="capacity")
+@jax.jit(static_argnames="capacity")
 def _from_dense(dense: Array, capacity: int) -> SparseTensor:
     # At rank 0 no slot can be padding, so the spare ones hold zeros.
     flat = dense.ravel()

@@ -1,6 +1,5 @@
 """Element-wise ops, on one tensor, on two, and on a tensor and a dense array."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -227,7 +226,7 @@ def _extreme(
 
 @at_round_sizes("entries", any_shape=True)
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit(static_argnums=0)
 def _on_union(
     combine: Callable[..., Array], a: SparseTensor, b: SparseTensor
 ) -> tuple[SparseTensor, Array]:
@@ -276,7 +275,7 @@ def divide(a: SparseTensor, b: SparseTensor | ArrayLike) -> SparseTensor:
 
 
 @at_round_sizes("slots")
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _scaled(tensor: SparseTensor, dense: Array, divides: bool) -> Array:
     dtype = jnp.result_type(tensor.values, dense)
     dtype = float_dtype(dtype) if divides else dtype
@@ -434,6 +433,6 @@ def astype(tensor: SparseTensor, dtype: DTypeLike) -> SparseTensor:
 
 
 @at_round_sizes("slots", any_shape=True)
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _sums_as(tensor: SparseTensor, dtype: np.dtype) -> Array:
     return sum_in_place(widened(tensor))[0].astype(dtype)

@@ -1,6 +1,5 @@
 """Maxima and minima as SciPy takes them, in which implicit zeros count."""
 
-import functools
 import math
 
 import jax
@@ -29,7 +28,7 @@ def extreme(tensor: SparseTensor, kind: str, axes: Axes, explicit: bool) -> Spar
 
 @at_round_sizes("entries")
 @keeps_constants
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@jax.jit(static_argnums=(1, 2, 3))
 def _extremes(
     tensor: SparseTensor, kind: str, axes: Axes, explicit: bool
 ) -> tuple[SparseTensor, Array]:

@@ -1,6 +1,5 @@
 """Ops that turn the ids among a tensor's values into coordinates."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -91,7 +90,7 @@ def _as_vocabulary_ids(tensor: SparseTensor, vocab_size: int, name: str) -> tupl
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jit(static_argnums=(2, 3))
 def _by_ids(
     tensor: SparseTensor, ids: Sequence[Array], leading: int, sizes: tuple[int, ...]
 ) -> SparseTensor:

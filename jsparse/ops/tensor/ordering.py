@@ -196,7 +196,7 @@ def transpose(sp_input: SparseTensor, perm: Sequence[int] | None = None) -> Spar
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnames="columns")
+@jax.jit(static_argnames="columns")
 def _pick_columns(indices: Array, columns: tuple[int, ...]) -> Array:
     return xp.stack([indices[:, column] for column in columns], axis=1)
 
@@ -246,9 +246,8 @@ def _prepare(matrix: SparseTensor) -> tuple[SparseTensor, Array]:
     (rows, cols), (num_rows, num_cols) = matrix.indices.T, matrix.shape
     by_row = compress(rows, cols, num_rows, num_cols)._replace(slots=None)
     by_col = compress(cols, rows, num_cols, num_rows)
-    return SparseTensor._unchecked(
-        matrix.indices, matrix.values, matrix.shape, (by_row, by_col)
-    ), order
+    both = by_row, by_col
+    return SparseTensor._unchecked(matrix.indices, matrix.values, matrix.shape, both), order
 
 
 def is_known_sorted(tensor: SparseTensor) -> bool:
@@ -259,3 +258,8 @@ def is_known_sorted(tensor: SparseTensor) -> bool:
 def pattern_of(matrix: SparseTensor) -> Pattern:
     """A matrix's slots for the kernels."""
     return Pattern(matrix.indices[:, 0], matrix.indices[:, 1], *(matrix._compressed or ()))
+
+
+def pattern_alone(x: SparseTensor) -> SparseTensor:
+    """The tensor without its values, which may be traced where its slots are concrete."""
+    return SparseTensor._unchecked(x.indices, None, x.shape, x._compressed)

@@ -1,6 +1,5 @@
 """Reductions over the axes of a tensor, and the softmax along its last."""
 
-import functools
 import math
 from typing import Literal, cast, overload
 
@@ -276,7 +275,7 @@ def _reduce(
 
 
 @at_round_sizes("dense")
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@jax.jit(static_argnums=(1, 2, 3))
 def _to_array(
     tensor: SparseTensor, kind: str, kept: Axes, shape: Shape, fill: Array | None
 ) -> Array:
@@ -288,7 +287,7 @@ def _to_array(
 
 @at_round_sizes("entries")
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@jax.jit(static_argnums=(1, 2, 3))
 def _to_tensor(
     tensor: SparseTensor, kind: str, kept: Axes, shape: Shape
 ) -> tuple[SparseTensor, Array]:

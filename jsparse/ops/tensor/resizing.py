@@ -1,10 +1,8 @@
 """Changing a tensor's number of slots."""
 
-from typing import get_args
-
 from jsparse._core.capacity import compact, fit, is_exact
-from jsparse._core.checks import as_size, as_sparse, require_choice
-from jsparse._core.failures import OnError
+from jsparse._core.checks import as_size, as_sparse
+from jsparse._core.failures import OnError, require_on_error
 from jsparse._core.host import on_host
 from jsparse._core.strings import moves_strings
 from jsparse._core.tensor import SparseTensor
@@ -41,7 +39,7 @@ def trim(
     tensor: SparseTensor, capacity: int | None = None, on_error: OnError = "raise"
 ) -> SparseTensor:
     """Sizes a result whose padding may be anywhere. By default, under `jit` it stays there."""
-    require_choice(on_error, get_args(OnError), "on_error")
+    require_on_error(on_error)
     if capacity is None and not is_exact(tensor.indices):
         return tensor
     return with_capacity(tensor, capacity, on_error=on_error)

@@ -134,7 +134,7 @@ def mask(
 
 
 @on_host
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _unmasked(ids: Array, masked: Array, height: int) -> tuple[Array, Array]:
     keys = SparseTensor._unchecked(masked.reshape(masked.size, 1), masked.ravel(), (height,))
     found = find_slots(keys, (0,), ids[:, None])
@@ -143,7 +143,7 @@ def _unmasked(ids: Array, masked: Array, height: int) -> tuple[Array, Array]:
 
 
 @on_host
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _keep_terms(terms: RowTerms, keep: Array, size: int) -> RowTerms:
     slots = true_positions(keep, size)
     ids, values, sources, weights = terms

@@ -4,8 +4,6 @@ Every entry of a tensor is a member, and so is every element of a dense array, z
 numbers included. Results are ascending and left-packed.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -165,7 +163,7 @@ def _most(kind: str, in_a: int, in_b: int) -> int:
 
 
 @at_round_sizes("entries")
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _members(a: SparseTensor, b: SparseTensor, kind: str) -> tuple[SparseTensor, Array]:
     shape = (*a.shape[:-1], max(a.shape[-1], b.shape[-1]))
     joined = join_slots([relocate(x, x.indices, shape) for x in (a, b)])

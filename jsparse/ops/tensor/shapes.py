@@ -1,6 +1,5 @@
 """Ops that give the entries new coordinates. None of them sorts, and the slots keep their order."""
 
-import functools
 import itertools
 import math
 import operator
@@ -68,7 +67,7 @@ def _as_tensors(tensors: Sequence[SparseTensor] | SparseTensor) -> Sequence[Spar
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@jax.jit(static_argnums=(1, 2))
 def placed(tensors: list[SparseTensor], corners: tuple[Shape, ...], shape: Shape) -> SparseTensor:
     """One tensor of this shape, in which each of these starts at its corner."""
     is_moved = map(any, zip(*corners, strict=True))
@@ -155,7 +154,7 @@ def expand_dims(sp_input: SparseTensor, axis: int | None = None) -> SparseTensor
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _insert_zeros(indices: Array, axis: int) -> Array:
     zeros = xp.zeros((len(indices), 1), indices.dtype)
     return xp.concatenate([indices[:, :axis], zeros, indices[:, axis:]], axis=1)
@@ -240,7 +239,7 @@ def reshape(sp_input: SparseTensor, shape: Sequence[int]) -> SparseTensor:
 
 @at_round_sizes("slots")
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=1)
+@jax.jit(static_argnums=1)
 def _reshape(tensor: SparseTensor, shape: Shape) -> SparseTensor:
     dtype = index_dtype([*tensor.shape, *shape], tensor.indices)
     unsigned = tensor.indices.astype(f"uint{8 * dtype.itemsize}")

@@ -1,7 +1,6 @@
 """Parts of a tensor, picked by coordinates: ranges, ids, and `tensor[...]`."""
 
 import builtins
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -125,7 +124,7 @@ def _cut(tensor: SparseTensor, cuts: Sequence[builtins.slice]) -> SparseTensor:
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jit(static_argnums=(2, 3))
 def _shifted(
     tensor: SparseTensor, starts: Array, steps: tuple[int, ...], shape: Shape
 ) -> SparseTensor:
@@ -215,7 +214,7 @@ def _most_repeats(ids: list[ArrayLike], shape: Shape) -> int:
 
 
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _at_scalars(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> SparseTensor:
     dtype = index_dtype((), tensor.indices, *ids)
     wanted = jnp.stack([x.astype(dtype) for x in ids])
@@ -225,7 +224,7 @@ def _at_scalars(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _find(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> tuple[Matches, Array]:
     dtype = index_dtype((), *ids)
     queries = xp.stack([x.astype(dtype).ravel() for x in xp.broadcast_arrays(*ids)], axis=1)
@@ -235,7 +234,7 @@ def _find(tensor: SparseTensor, ids: list[Array], axes: tuple[int, ...]) -> tupl
 
 @on_host
 @keeps_patterns
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@jax.jit(static_argnums=(2, 3, 4, 5))
 def _copy_matches(
     tensor: SparseTensor,
     matches: Matches,

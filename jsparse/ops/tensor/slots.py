@@ -15,6 +15,7 @@ from jsparse._core.indexing import PADDING, padding_unless, take_rows
 from jsparse._core.strings import as_strings
 from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.group.kernel import Groups, group
+from jsparse.kernels.products.compressed import owners
 
 # Counts beyond this are taken for too many. It leaves room for float32's rounding below 2**31.
 _MOST_COUNTED = 2.1e9
@@ -149,7 +150,7 @@ def expand_counts(counts: Array, size: int) -> tuple[Array, Array]:
     Returns each position's item, or -1 once they run out, and its rank within that item.
     """
     ends = saturated(jnp.cumsum(counts, dtype=np.int32), jnp.cumsum(counts.astype(np.float32)))
-    items = jnp.cumsum(jnp.zeros(size, np.int32).at[ends].add(1, mode="drop"), dtype=np.int32)
+    items = owners(ends, size)
     ranks = jnp.arange(size, dtype=np.int32) - take_rows(ends, items - 1)
     return jnp.where(items < len(counts), items, PADDING), ranks
 

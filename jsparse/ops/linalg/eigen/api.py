@@ -17,12 +17,13 @@ from jsparse.ops.linalg.analysis import CholeskyAnalysis, analysis_for
 from jsparse.ops.linalg.eigen import spectra
 from jsparse.ops.linalg.eigen.derivatives import values_of, vectors_of
 from jsparse.ops.linalg.eigen.lanczos import Lanczos
-from jsparse.ops.linalg.eigen.pencil import Pencil, as_entries, scaled
+from jsparse.ops.linalg.eigen.pencil import Pencil, scaled
 from jsparse.ops.linalg.eigen.selection import Which
 from jsparse.ops.linalg.eigen.transform import Analysed
-from jsparse.ops.linalg.factors import GROSS_ASYMMETRY, asymmetries, check_pattern, probe
+from jsparse.ops.linalg.factors import check_pattern
 from jsparse.ops.linalg.failures import Check, FirstFailure, OnFailure, require_on_failure
-from jsparse.ops.linalg.matrices import as_square, as_tolerance
+from jsparse.ops.linalg.matrices import as_maxiter, as_square, as_tolerance
+from jsparse.ops.linalg.probes import GROSS_ASYMMETRY, asymmetries, probe
 from jsparse.ops.linalg.systems import Matrix
 from jsparse.ops.tensor.elementwise import add
 
@@ -113,7 +114,7 @@ def eigsh(
         which,
         shift is not None,
         None if ncv is None else as_size(ncv, "ncv"),
-        min(10 * order if maxiter is None else as_size(maxiter, "maxiter"), 2**31 - 1),
+        as_maxiter(maxiter, default=10 * order),
         as_tolerance(tol or None) or 0,
     )
     analysed = None if _is_small(search, order) else _analysed(a, M, search.has_shift, analysis)
@@ -142,7 +143,7 @@ def _analysed(
     return Analysed(analysis._structure, tensor, m_values)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.jit(static_argnums=(0, 1))
 def _eigsh(
     search: Lanczos,
     on_error: OnFailure,
@@ -158,7 +159,7 @@ def _eigsh(
     # XLA would otherwise spend long on folding the patterns, where they are constants.
     a, m, analysed = lax.optimization_barrier((a, m, analysed))
     pencil = Pencil(
-        as_entries(a.astype(working)), None if m is None else as_entries(m.astype(working))
+        Matrix.of(a.astype(working)), None if m is None else Matrix.of(m.astype(working))
     )
     if analysed is not None:
         structure, tensor, m_values = analysed

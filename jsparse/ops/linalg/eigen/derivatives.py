@@ -14,7 +14,7 @@ from jsparse.ops.linalg.failures import Check, FirstFailure, OnFailure
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def values_of(tol: float, on_error: OnFailure, pencil: Pencil, pairs: Pairs) -> Array:
-    """Apart from `vectors_of`, so that the first derivative of the values needs no solve."""
+    """It is separate from `vectors_of`, so that the values' first derivative needs no solve."""
     return pairs.values
 
 

@@ -24,7 +24,7 @@ from jsparse.ops.linalg.eigen.selection import (
     relative_resolution,
 )
 from jsparse.ops.linalg.eigen.transform import Transform
-from jsparse.ops.linalg.matrices import scattered_numbers
+from jsparse.ops.linalg.probes import scattered_numbers
 
 # A factor solves for four vectors almost as soon as for one, and needs few steps. Mere products
 # need many, and then one vector in two rounds takes fewer than a block in one.

@@ -5,9 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jsparse._core.tensor import SparseTensor
 from jsparse.kernels.products.pattern import Pattern
-from jsparse.ops.linalg.matrices import block_diagonal_pattern
 from jsparse.ops.linalg.systems import Matrix
 
 
@@ -26,10 +24,6 @@ def row_dots(x: Array, y: Array) -> Array:
 
 def scaled(factors: Array, x: Array) -> Array:
     return factors.astype(x.dtype)[:, None] * x
-
-
-def as_entries(tensor: SparseTensor) -> Matrix:
-    return Matrix(block_diagonal_pattern(tensor), tensor.values)
 
 
 def hermitian_part(matrix: Matrix) -> Matrix:

@@ -14,9 +14,10 @@ from jsparse.kernels.lu.kernel import solve_by_lu
 from jsparse.kernels.products.pattern import Pattern
 from jsparse.ops.linalg.analysis import Structure
 from jsparse.ops.linalg.direct import Cholesky
-from jsparse.ops.linalg.eigen.pencil import Pencil, as_entries, hermitian_part, overlaps
+from jsparse.ops.linalg.eigen.pencil import Pencil, hermitian_part, overlaps
 from jsparse.ops.linalg.factors import lower_entries
-from jsparse.ops.linalg.matrices import diagonal_of, scattered_numbers
+from jsparse.ops.linalg.matrices import diagonal_of
+from jsparse.ops.linalg.probes import scattered_numbers
 from jsparse.ops.linalg.repeated import in_row_order, multiplier
 from jsparse.ops.linalg.systems import Matrix
 from jsparse.ops.tensor.ordering import sum_duplicates
@@ -172,4 +173,4 @@ def _times(matrix: Matrix | None, x: Array) -> Array:
 def _for_products(matrix: Matrix, order: int) -> Matrix:
     pattern, values = hermitian_part(matrix)
     both = SparseTensor._unchecked(jnp.stack(pattern.spelled_out(), axis=1), values, (order, order))
-    return in_row_order(as_entries(sum_duplicates(both)[0]), order, order)
+    return in_row_order(Matrix.of(sum_duplicates(both)[0]), order, order)
