@@ -62,9 +62,10 @@ def compact(tensor: SparseTensor, keep: Array | None = None) -> tuple[SparseTens
 
 @jax.jit
 def repadded(tensor: SparseTensor, is_entry: Array) -> tuple[SparseTensor, Array]:
-    """Moves the entries, in order, to the slots that `is_entry` marks; and whether they fill those.
+    """Moves the entries, in order, to the slots that `is_entry` marks.
 
-    So what was analysed outside `jit` serves under it, where the same ops leave more padding.
+    Also returns whether they fill exactly those. With this, a pattern that was analysed outside
+    `jit` serves under it too, where the same ops leave more padding.
     """
     own = true_positions(tensor.entry_mask(), len(is_entry))
     ranks = jnp.where(is_entry, jnp.cumsum(is_entry, dtype=np.int32) - 1, PADDING)

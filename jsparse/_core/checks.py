@@ -1,6 +1,5 @@
 """Checks of arguments that several families of ops share."""
 
-import operator
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -158,27 +157,31 @@ def require_held(numbers: ArrayLike, dtype: DTypeLike, name: str) -> None:
         )
 
 
-def as_size(value: SupportsIndex, name: str) -> int:
-    """A static, non-negative integer."""
+def as_integer(value: SupportsIndex, name: str) -> int:
+    """A static integer."""
     try:
-        size = as_length(value)
+        return as_length(value)
     except TypeError:
         raise TypeError(
             f"`{name}` must be an integer that is known outside jit, but is {value!r}. Pass a "
             "Python integer, or mark the argument as static."
         ) from None
-    if exceeds(0, size):
+
+
+def as_size(value: SupportsIndex, name: str) -> int:
+    """A static, non-negative integer."""
+    if exceeds(0, size := as_integer(value, name)):
         raise ValueError(f"`{name}` is {size}, but may not be negative.")
     return size
 
 
 def as_axis(axis: SupportsIndex, rank: int, name: str = "axis") -> int:
     """An axis from 0 up to `rank`, which may be given counted from the end."""
-    if not -rank <= operator.index(axis) < rank:
+    if not -rank <= (axis := as_integer(axis, name)) < rank:
         raise ValueError(
             f"`{name}` holds {axis}, but for rank {rank} an axis is from {-rank} to {rank - 1}."
         )
-    return operator.index(axis) % rank
+    return axis % rank
 
 
 def as_axes(axes: AxisOrAxes, rank: int, name: str = "axis") -> tuple[int, ...]:

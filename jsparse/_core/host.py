@@ -74,7 +74,7 @@ def suits_host(leaves: Iterable[object]) -> bool:
 
 
 def _is_on_one_device(sharding: jax.sharding.Sharding) -> bool:
-    """And on no mesh. Newer JAX deprecates the name of the class that says so."""
+    """Whether it is a `SingleDeviceSharding`, whose name newer JAX deprecates."""
     return sharding.num_devices == 1 and not getattr(getattr(sharding, "mesh", None), "shape", ())
 
 
@@ -180,4 +180,5 @@ def converted(x: Array, dtype: DTypeLike) -> Array:
 
 @on_host
 def ones(length: int, dtype: DTypeLike) -> Array:
+    """`jnp.ones`, which would compile for each length."""
     return xp.ones(length, dtype)

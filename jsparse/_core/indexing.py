@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import reprlib
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -83,6 +84,11 @@ def as_array(data: ArrayLike, name: str, on_host: bool = False) -> Array:
             f"`{name}` holds lists of different lengths. Pad them, ids with -1; or, where a tensor "
             "is taken, use SparseTensor.from_lists."
         ) from None
+    if host.dtype.kind in "OSUT":
+        raise TypeError(
+            f"`{name}` must hold numbers of at most 64 bits, but is {reprlib.repr(data)}. Strings "
+            "and larger ids become integers with jsparse.io.hash_bucket."
+        )
     if host.dtype.kind in "iu":
         require_fit(host, jax.dtypes.canonicalize_dtype(host.dtype), name)
     if on_host:

@@ -28,18 +28,19 @@ from jsparse._core.tensor import SparseTensor, is_sparse
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# So few slots, and so few rows of a table, cost next to nothing.
+# The smallest round sizes, at which an op costs next to nothing.
 FEW_SLOTS = 2**12
 FEW_ROWS = 2**8
 # Where the result's size is static, a larger tensor is worth a compilation of its own: it is
 # likely to be used again, and copying it would take as long as the op.
 _MOST_COPIED = 2**18
+# Up to this size, the round sizes are the powers of two.
 _MOST_DOUBLED = 2**20
 _LARGEST_ROUNDED = 2**30
 
 
 def round_size(size: int, least: int = FEW_SLOTS) -> int:
-    """The next power of two, and among large sizes the next of four steps between two of those."""
+    """The next round size: a power of two, or for a large size one of four steps up to that."""
     if size > _LARGEST_ROUNDED:
         return size
     power = power_of_two(max(size, least))

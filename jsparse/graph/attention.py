@@ -54,9 +54,10 @@ def attend(
 ) -> Array | tuple[Array, Array]:
     """The softmax of `scores` over each row of `a`, and then the weighted sum of `x[column]`.
 
-    Each slot counts alone, and the values of `a` are ignored. A score of -inf hides its edge. A row
-    with no other edge gives zeros. bfloat16 and float16 are computed in float32. Neither pass
-    writes a row of `x` for each edge, and `scores` and `x` are both differentiable.
+    Each slot of `a` is an edge of its own, and the values of `a` are ignored. A score of -inf hides
+    its edge, and a row that is left without edges gives zeros. bfloat16 and float16 are computed in
+    float32. `scores` and `x` are both differentiable, and neither the forward nor the backward pass
+    stores a row of `x` for each edge.
 
     Args:
         a: `[m, n]` edges, from a column's node to a row's. It is fastest when prepared.

@@ -23,7 +23,16 @@ Sizes = tuple[int, int] | Sequence[tuple[int, int]]
 
 
 class Graph(NamedTuple):
-    """One graph. Its features are arrays, or dicts and tuples of them, or None."""
+    """One graph with its features, as `batch` and `batches` take it.
+
+    Each kind of feature is an array, or dicts and tuples of arrays, or None.
+
+    Examples:
+        >>> edges = jsparse.graph.from_edge_index([[0, 1], [1, 2]], on_host=True)
+        >>> path = jsparse.graph.Graph(edges, nodes=jnp.ones((3, 8)), globals={"label": 1})
+        >>> jsparse.graph.batch([path, path]).globals["label"].tolist()
+        [1, 1]
+    """
 
     adjacency: SparseTensor
     """A square matrix, such as that of `from_edge_index`, or a sparse array of SciPy's."""
@@ -36,10 +45,10 @@ class Graph(NamedTuple):
 
 
 class GraphBatch(NamedTuple):
-    """Several graphs as one, in a pytree of NumPy arrays that can go straight into a jitted step.
+    """Several graphs joined into one, as `batch` returns them.
 
-    Padding comes last. A padding row of features holds -1 if they are signed integers, and
-    otherwise zeros.
+    It is a pytree of NumPy arrays, which can go straight into a jitted step. Padding comes last. A
+    padding row of features holds -1 if they are signed integers, and otherwise zeros.
     """
 
     adjacency: SparseTensor
@@ -64,10 +73,11 @@ def batch(
     Nodes and edges keep their order. Padding slots of the graphs themselves are left out.
 
     Args:
-        graphs: At least one. Their features must have the same structure.
+        graphs: One or more `Graph`s, whose features all have the same structure.
         batch_size: The number of graphs to pad to. By default, the number that is given.
         sizes: The `(nodes, edges)` to pad to, or a list of such pairs, of which the smallest that
-            fits is used. If none fits, this raises. By default, powers of two.
+            fits is used. It is an error if none fits. By default both numbers are rounded up to a
+            power of two.
 
     Examples:
         >>> pair = jsparse.graph.Graph(jsparse.graph.from_edge_index([[0], [1]]), [0.5, 2.0])

@@ -16,7 +16,7 @@ from jsparse._core.aliases import AnyArray, ArrayLike, Scalar
 from jsparse._core.capacity import fit
 from jsparse._core.checks import as_size, as_sparse, require_choice, require_held, require_real
 from jsparse._core.dtypes import accumulator_dtype, float_dtype, widened_dtype
-from jsparse._core.failures import OnError
+from jsparse._core.failures import OnError, require_on_error
 from jsparse._core.host import on_host, resized_rows, xp
 from jsparse._core.indexing import PADDING, as_array, as_indices, is_concrete
 from jsparse._core.known_patterns import keeps_patterns
@@ -122,8 +122,8 @@ def _sides(num_nodes: int | Sequence[int] | None, edges: AnyArray | None) -> tup
 def add_self_loops(a: SparseTensor, *, fill_value: Scalar = 1) -> SparseTensor:
     """Appends a slot for each node, with an edge of weight `fill_value` from it to itself.
 
-    As in PyG, loops that are there already stay. For just one a node, call `remove_self_loops`
-    first.
+    As in PyG, loops that are there already stay. To end with exactly one loop for each node, call
+    `remove_self_loops` first.
 
     Examples:
         >>> jsparse.graph.add_self_loops(jsparse.graph.from_edge_index([[0], [1]]), fill_value=2)
@@ -196,9 +196,9 @@ def to_undirected(
         a: A square graph.
         reduce: How the weights of all slots between two nodes are combined. The default keeps
             weights of one as they are. "sum", which is PyG's default, gives `a + a.T`.
-        return_order: Also returns `order`, a slot of `a` for each new slot: the first with its
-            direction, or else the first with the opposite one. Edge features follow as
-            `features[order]`. It is -1 for padding.
+        return_order: Also returns `order`, with which `features[order]` gives the features of the
+            new edges. For each new slot it holds the first slot of `a` with the same direction, or
+            else the first with the opposite one. It is -1 for padding.
         capacity: The result's number of slots. By default it is exact, and under `jit` twice that
             of `a`.
         on_error: If the entries do not fit: "raise", "nan" or "drop"; see `with_capacity`.
@@ -208,6 +208,7 @@ def to_undirected(
         SparseTensor(float32[3, 3], capacity=4, {(0, 1): 1.0, (1, 0): 1.0, ...})
     """
     require_choice(reduce, get_args(Reduction), "reduce")
+    require_on_error(on_error)
     a = as_square_adjacency(a)
     if reduce in ("max", "min"):
         require_real(a, "a")

@@ -36,9 +36,10 @@ def sample_neighbors(
 ) -> tuple[Array, Array]:
     """Draws up to `fanout` entries of each node's row, without replacement.
 
-    These are the edges along which the node receives messages. Each slot counts alone, and a node
-    that is given twice gets two independent samples. If `a` and `weights` are prepared, the time
-    follows the size of the result, and not that of the graph or of a row.
+    These are the edges along which the node receives messages. A repeated edge can be drawn once
+    for each of its slots, and a node that is given twice gets two independent samples. If `a` and
+    `weights` are prepared, the time depends on the size of the result, and not on that of the graph
+    or of a row.
 
     Args:
         key: A random key.
@@ -85,7 +86,7 @@ def _one_hop(key: Array, graph: Rows, nodes: Array, fanout: int) -> tuple[Array,
 
 
 class SampledLayers(NamedTuple):
-    """What `sample_layers` returns."""
+    """The nodes and the edges that `sample_layers` has drawn, with one matrix for each layer."""
 
     nodes: Array
     """The seeds as they were given, and then each other node that was reached, once. The nodes of
@@ -117,12 +118,13 @@ def sample_layers(
     Args:
         key: A random key.
         a: A square graph, best from `jsparse.prepare`.
-        nodes: A vector of seeds, which may be repeated. A negative one is padding.
+        nodes: A vector of the *seeds*, the nodes whose results are wanted. They may be repeated,
+            and a negative one is padding.
         fanouts: The most neighbours of a node in each hop, from the seeds outwards, as in PyG. So
-            the first is that of the last layer.
+            the first fanout belongs to the network's last layer.
         weights: See `sample_neighbors`.
-        capacities: For each hop, the number of places for the nodes that it adds. By default there
-            are enough for any sample; fewer make the layers cheaper.
+        capacities: For each hop, how many new nodes the result has room for. By default there is
+            room for any sample. Smaller numbers make the layers cheaper.
         on_error: If a hop's nodes do not fit: "raise", under `jit` too; "nan", which makes the
             matrices' values NaN; or "drop", which leaves out the last nodes and their edges.
         implementation: Forces the "xla" or the "native" kernels.

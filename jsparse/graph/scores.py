@@ -25,14 +25,14 @@ def additive_scores(
 ) -> Array:
     """`leaky_relu(target_terms[row] + source_terms[column])` for each slot, and 0 for padding.
 
-    These are the scores of a graph attention network, as `attend` takes them. Indexing gives the
-    same, but takes more time and memory. Both terms are differentiable.
+    These are the scores of a graph attention network, as `attend` takes them. Indexing the terms by
+    `a.indices` gives the same, but takes more time and memory. Both terms are differentiable.
 
     Args:
         a: `[m, n]` edges, whose values are ignored. It is fastest when prepared.
         target_terms: `[m, heads]` or `[m]`.
         source_terms: `[n, heads]` or `[n]`.
-        negative_slope: The factor of a negative sum; static. With 1 the sums stay as they are.
+        negative_slope: A static factor for the negative sums. With 1 they stay as they are.
         implementation: Forces the "xla" or the "native" kernels.
 
     Returns:

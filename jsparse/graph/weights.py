@@ -41,7 +41,9 @@ class PreparedWeights:
 def prepare_weights(
     a: SparseTensor, weights: ArrayLike | None = None, *, on_error: OnBadWeight = "raise"
 ) -> PreparedWeights:
-    """Prepares edge weights, so that a draw by weight takes time in the logarithm of the degree.
+    """Prepares edge weights once, for `sample_neighbors` and `sample_layers` to draw by.
+
+    A draw then takes time in the logarithm of the node's degree.
 
     The result serves only for `a`, and for matrices with the same slots. An edge of weight zero is
     never drawn. Small weights keep their precision down to 1e-50 times their row's largest.

@@ -104,7 +104,7 @@ class Vocabulary:
         """A vocabulary that also knows these tokens. Known tokens and buckets keep their ids.
 
         Each new token gets the next id from `len(self)` on. Known, repeated and missing ones are
-        skipped. `jsparse.tables.grow` adds the rows to a table.
+        skipped. Give the embedding table rows for the new ids with `jsparse.tables.grow`.
 
         Examples:
             >>> colours = jsparse.io.Vocabulary(["red"]).extended(["blue", "red"])

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jsparse._core.aliases import AxisOrAxes, DTypeLike
-from jsparse._core.checks import as_axes, require_choice, require_sparse
+from jsparse._core.checks import as_axes, as_integer, require_choice, require_sparse
 from jsparse._core.dtypes import float_dtype, working_dtype
 from jsparse._core.host import on_host
 from jsparse._core.indexing import is_concrete
@@ -123,6 +123,7 @@ class Methods(SparseTensor):
             >>> print(jsparse.diags([4, 5], 1).trace(1))
             9
         """
+        offset = as_integer(offset, "offset")
         return reduce_sum(triu(tril(self, offset), offset), (-2, -1))
 
     def conj(self) -> SparseTensor:
@@ -138,12 +139,12 @@ class Methods(SparseTensor):
 
     @property
     def real(self) -> SparseTensor:
-        """The real part, in the same slots."""
+        """The real part, in the same slots. `conj` has an example."""
         return self.with_values(on_host(lambda x: x.real)(self.values))
 
     @property
     def imag(self) -> SparseTensor:
-        """The imaginary part, in the same slots."""
+        """The imaginary part, in the same slots. `conj` has an example."""
         return self.with_values(on_host(lambda x: x.imag)(self.values))
 
     def reshape(self, *shape: int | Sequence[int], order: str = "C") -> SparseTensor:

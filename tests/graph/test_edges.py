@@ -11,6 +11,8 @@ from helpers import assert_close, assert_coalesced, dense_of, entries_of, messy_
 
 REDUCTIONS = {"max": np.max, "min": np.min, "mean": np.mean, "sum": np.sum}
 
+ON_HOST = graph.from_edge_index([[0], [1]], on_host=True)
+
 
 @pytest.fixture(params=["device", "host"])
 def a(request, rng):
@@ -56,6 +58,7 @@ def test_concrete_edges_stay_concrete_under_jit():
         (lambda: jax.jit(graph.from_edge_index)(np.ones((2, 1), int)), "Pass num_nodes"),
         (lambda: graph.to_undirected(jsparse.eye(2, 3)), "square"),
         (lambda: graph.to_undirected(jsparse.eye(2), reduce="add"), "one of"),
+        (lambda: graph.to_undirected(ON_HOST, on_error="ignore"), "one of"),
         (lambda: graph.to_undirected(jsparse.eye(2), capacity=1), "capacity=2"),
         (
             lambda: graph.add_self_loops(jsparse.eye(2, dtype=np.int32), fill_value=0.5),

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import SupportsIndex, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import Array
 
 from jsparse._core.aliases import ArrayLike, Shape
 from jsparse._core.capacity import compact, fit
-from jsparse._core.checks import as_dense
+from jsparse._core.checks import as_dense, as_integer
 from jsparse._core.dimensions import as_shape
 from jsparse._core.failures import OnError
 from jsparse._core.host import on_host, xp
@@ -37,7 +37,7 @@ def diagonal(a: SparseTensor, offset: int = 0) -> Array:
         >>> print(jsparse.diagonal(a), jsparse.diagonal(a, 1))
         [1. 0.] [2.]
     """
-    return _diagonal(require_sums_fit(as_matrix(a), "a"), _as_offset(offset, "offset"))
+    return _diagonal(require_sums_fit(as_matrix(a), "a"), as_integer(offset, "offset"))
 
 
 @at_round_sizes("dense")
@@ -77,7 +77,7 @@ def diags(
     is_single = np.ndim(offsets) == 0
     listed = cast(Sequence[ArrayLike], [diagonals] if is_single else diagonals)
     steps = [
-        _as_offset(x, "offsets") for x in cast(Sequence[int], [offsets] if is_single else offsets)
+        as_integer(x, "offsets") for x in cast(Sequence[int], [offsets] if is_single else offsets)
     ]
     vectors = [as_dense(vector, "diagonals") for vector in listed]
     if len(vectors) != len(steps) or not steps:
@@ -123,7 +123,7 @@ def tril(
         >>> jsparse.tril(jsparse.from_dense(jnp.array([[1, 2], [3, 4]])), -1)
         SparseTensor(int32[2, 2], capacity=1, {(1, 0): 3})
     """
-    kept, count = _triangle(as_matrix(a), operator.le, _as_offset(k, "k"))
+    kept, count = _triangle(as_matrix(a), operator.le, as_integer(k, "k"))
     return fit(kept, count, capacity, on_error)
 
 
@@ -136,7 +136,7 @@ def triu(
         >>> jsparse.triu(jsparse.from_dense(jnp.array([[1, 2], [3, 4]])), 1)
         SparseTensor(int32[2, 2], capacity=1, {(0, 1): 2})
     """
-    kept, count = _triangle(as_matrix(a), operator.ge, _as_offset(k, "k"))
+    kept, count = _triangle(as_matrix(a), operator.ge, as_integer(k, "k"))
     return fit(kept, count, capacity, on_error)
 
 
@@ -157,13 +157,3 @@ def _compare(relation: Callable[[Array, int], Array], a: SparseTensor, offset: i
 
 def _diagonal_length(shape: Shape, offset: int) -> int:
     return max(0, min(shape[-2] + min(offset, 0), shape[-1] - max(offset, 0)))
-
-
-def _as_offset(value: SupportsIndex, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(
-            f"`{name}` holds {value!r}, but an offset must be an integer that is known outside "
-            "jit. Pass a Python integer, or mark the argument as static."
-        ) from None

@@ -34,7 +34,7 @@ def kron(a: Block, b: Block) -> SparseTensor:
     Args:
         a: A tensor or a dense array, of any rank. The lower rank gains leading axes of length one.
             The zeros of a dense array get no slots, unless it is traced.
-        b: Likewise.
+        b: The same kinds as `a`.
 
     Examples:
         >>> print(jsparse.kron(jsparse.eye(2), jnp.array([[1.0, 2.0]])).toarray())

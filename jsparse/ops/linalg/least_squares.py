@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jsparse._core.aliases import ArrayLike, PyTree, Shape, Shaped
-from jsparse._core.checks import as_scalar
+from jsparse._core.checks import as_scalar, require_real
 from jsparse._core.dtypes import float_dtype, working_dtype
 from jsparse._core.indexing import PADDING
 from jsparse._core.primitive import TreePrimitive
@@ -55,7 +55,8 @@ def lstsq(
     """
     require_on_failure(on_error)
     b = as_right_side(a := as_matrix(a), b, "b")
-    damp = None if damp is None else as_scalar(damp, "damp")
+    if damp is not None:
+        require_real(damp := as_scalar(damp, "damp"), "damp")
     options = as_tolerance(tol), as_maxiter(maxiter, default=20 * min(a.shape[-2:]))
     if b.size == 0 or a.shape[-1] == 0:
         return jnp.zeros(_solution_shape(a, b), float_dtype(jnp.result_type(a.values, b)))

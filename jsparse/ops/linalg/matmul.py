@@ -59,9 +59,9 @@ def sparse_dense_matmul(
             "mean", "max" or "min". Each slot counts alone, even a stored zero or a duplicate, and
             an empty row gives zeros. Ties share the gradient equally. If it is `b` that is sparse,
             the slots of each of its columns are reduced.
-        head_values: `[sp_a.capacity, heads]`, in place of the values of the matrix `sp_a`. Each
-            head then has a product of its own: `b` is `[k, heads, n]`, and the result
-            `[m, heads, n]`.
+        head_values: For attention with several heads: `[sp_a.capacity, heads]`, in place of the
+            values of the matrix `sp_a`. Each head then has a product of its own: `b` is
+            `[k, heads, n]`, and the result is `[m, heads, n]`.
         implementation: Forces the "xla" or the "native" kernels.
 
     Examples:

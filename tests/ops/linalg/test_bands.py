@@ -36,7 +36,7 @@ def test_diags_matches_scipy():
         (([[1.0]], [0, 1]), "1 `diagonals` and 2 `offsets`"),
         ((1.0,), "Scalars alone need it"),
         (([[1.0, 2.0], [3.0, 4.0]], [0, 1]), r"that diagonal has shape \(1,\)"),
-        (([1.0], 0.5), "an offset must be an integer"),
+        (([1.0], 0.5), "`offsets` must be an integer"),
     ],
 )
 def test_diags_refuses(arguments, message):

@@ -67,16 +67,17 @@ def eigsh(
         sigma: Finds the eigenvalues near this number, by factoring `a - sigma * M`. It may be
             traced, and may be an eigenvalue. This is the quick way to the smallest ones.
         which: The largest or the smallest in magnitude, "LM" and "SM"; the largest or the smallest,
-            "LA" and "SA"; or half from both ends, "BE". With `sigma` it speaks of
-            `1 / (w - sigma)`, so "LM" is the nearest. Without, "SM" stands for `sigma=0`.
-        v0: `[n]`: a vector to start from, among others that are the same in every call.
+            "LA" and "SA"; or half from both ends, "BE". With `sigma` it applies to
+            `1 / (w - sigma)`, so "LM" gives the nearest. Without it, "SM" stands for `sigma=0`.
+        v0: `[n]`: a vector to start from. Any further starting vectors are the same in every call.
         ncv: How many Lanczos vectors are held. More need fewer restarts.
         maxiter: The most restarts; by default `10 * n`.
-        tol: The relative accuracy of the eigenvalues, or of `1 / (w - sigma)`. 0 is that of the
-            dtype.
+        tol: The relative accuracy of the eigenvalues, or of `1 / (w - sigma)`. 0 asks for all
+            that the dtype allows.
         return_eigenvectors: If false, only the eigenvalues are returned.
-        analysis: Lets Cholesky, which is much faster than LU, serve traced indices. It is from
-            `analyze_cholesky` of what is factored: `a` for `sigma`, `M` for `M`, `a + M` for both.
+        analysis: Allows a Cholesky factor, which is much faster than LU, where the indices are
+            traced. Pass `analyze_cholesky` of the matrix that is factored: `a` with only `sigma`,
+            `M` with only `M`, and `a + M` with both.
         on_error: If a matrix is not Hermitian, or an iteration does not converge: "raise", under
             `jit` too, or give "nan".
 
