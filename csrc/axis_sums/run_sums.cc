@@ -1,14 +1,13 @@
 // The row sums of a prepared matrix, which need only its offsets. `kernels/axis_sums` defines the
 // result.
 #include "products/row_tasks.h"
+#include "shared/compressed.h"
 
 namespace jsparse {
 namespace {
 
 ffi::Error RunSums(ffi::ThreadPool pool, Buffer offsets, Buffer values, Output sums) {
-  if (offsets.element_type() != ffi::S32 || Rows(offsets) != Rows(*sums) + 1) {
-    return ffi::Error::InvalidArgument("jsparse: the prepared matrix is corrupt");
-  }
+  if (!AreInt32({offsets}) || Rows(offsets) != Rows(*sums) + 1) return CorruptRows();
   const RowOffsets runs{Data<int32_t>(offsets), Rows(*sums), Rows(values), kLongRow};
   const RowTasks tasks(runs, /*width=*/1, /*cost_per_row=*/8);
   return DispatchFloat(values, [&](auto value) {

@@ -89,8 +89,9 @@ class Elimination : public Schedule::Steps {
       const T* const known = &panel.In(factor_)(0, j);
       const Real inverse = 1 / std::real(known[j]), change = std::real(column[j]) * inverse / 2;
       column[j] = change;
-      for (int64_t i = j + 1; i < height; ++i)
+      for (int64_t i = j + 1; i < height; ++i) {
         column[i] = (column[i] - known[i] * change) * inverse;
+      }
     }
   }
 

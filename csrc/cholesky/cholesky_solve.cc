@@ -60,8 +60,9 @@ class Substitution {
       for (int64_t j = 0; j < panel.width; ++j) {
         T known[kSystems ? kSystems : 1];
         std::copy_n(Unknown(panel.first + j), kSystems, known);
-        for (int64_t i = 0; i < panel.below; ++i)
+        for (int64_t i = 0; i < panel.below; ++i) {
           Subtract(Unknown(panel.rows[i]), lower(i, j), known);
+        }
       }
     } else if (kSystems == 1) {  // Transposed, so that vectors run down the panel.
       Product<T>{panel.below, 1, panel.width, lower, Right<T>::Transpose(solved)}.SubtractFrom(
@@ -78,8 +79,9 @@ class Substitution {
       for (int64_t j = 0; j < panel.width; ++j) {
         T sums[kSystems ? kSystems : 1];
         std::copy_n(Unknown(panel.first + j), kSystems, sums);
-        for (int64_t i = 0; i < panel.below; ++i)
+        for (int64_t i = 0; i < panel.below; ++i) {
           Subtract(sums, Conj(lower(i, j)), Unknown(panel.rows[i]));
+        }
         std::copy_n(sums, kSystems, Unknown(panel.first + j));
       }
     } else {

@@ -99,8 +99,9 @@ struct Product {
 template <typename T>
 void Product<T>::SubtractFrom(Block<T> target, const int32_t* target_rows,
                               const int32_t* target_columns) const {
-  if (rows * columns * depth <= kFewProducts)
+  if (rows * columns * depth <= kFewProducts) {
     return RunPlainly(target, target_rows, target_columns);
+  }
   if constexpr (!kIsComplex<T>) {
     if (!target_rows && !target_columns) return RunOnParts({0, rows}, {0, columns}, target, false);
   }

@@ -25,14 +25,8 @@ enum class Salt : uint32_t {
   kPool = 0x452821E6,
 };
 
-JSPARSE_INLINE uint32_t Mixed(uint32_t x) {
-  x = (x ^ (x >> 16)) * 0x85EBCA6B;
-  x = (x ^ (x >> 13)) * 0xC2B2AE35;
-  return x ^ (x >> 16);
-}
-
 JSPARSE_INLINE uint32_t Hashed(Key key, Salt salt) {
-  return Mixed(key.low ^ Mixed(key.high + static_cast<uint32_t>(salt)));
+  return Scramble(key.low ^ Scramble(key.high + static_cast<uint32_t>(salt)));
 }
 
 struct Entry {

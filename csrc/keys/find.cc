@@ -15,8 +15,10 @@ constexpr uint32_t kBatchesPerMove = 256;
 // and no branch depends on a key.
 void FindBlock(const Chains& chains, const Key* keys, int count, int32_t* rows) {
   const uint32_t* heads[kBlock];
-  for (int i = 0; i < count; ++i)
-    PrefetchValue(*(heads[i] = chains.heads + chains.Bucket(keys[i])));
+  for (int i = 0; i < count; ++i) {
+    heads[i] = chains.heads + chains.Bucket(keys[i]);
+    PrefetchValue(*heads[i]);
+  }
 
   uint32_t links[kBlock];
   uint16_t slots[kBlock];
@@ -60,9 +62,9 @@ void FindAll(ffi::ThreadPool& pool, const Chains& chains, Buffer keys, Buffer ro
   });
 }
 
-// Threads may write one entry, but all write the same. A hot key's is written once, so that its
-// cache line does not move between the cores.
-// Returns the number of rows that are not -1.
+// Sets the rows' clocks, and returns the number of rows that are not -1. Threads may write one
+// entry, but all write the same. A hot key's is written once, so that its cache line does not move
+// between the cores.
 int NoteSeen(const Chains& chains, const int32_t* rows, int count, uint32_t clock) {
   int32_t unseen[kBlock];
   int num_unseen = 0, hits = 0;

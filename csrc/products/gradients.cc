@@ -1,6 +1,7 @@
 // Both gradients of a product from one pass over its compressed columns, which gathers each row of
 // the cotangent once. `kernels/products/gradients.py` defines the result.
 #include "products/panels.h"
+#include "shared/compressed.h"
 #include "shared/pages.h"
 
 namespace jsparse {
@@ -62,8 +63,8 @@ ffi::Error Gradients(ffi::ThreadPool pool, Buffer offsets, Buffer sources, Buffe
   const RowSumOperands operands{offsets,   sources,   slots,       weights,
                                 cotangent, *partials, piece_length};
   if (!operands.HasRoomForPieces() || Rows(x) == 0 || Rows(offsets) != Rows(x) + 1 ||
-      sources.element_type() != ffi::S32) {
-    return ffi::Error::InvalidArgument("jsparse: the prepared matrix is corrupt");
+      !AreInt32({sources})) {
+    return CorruptRows();
   }
   AskForHugePages({*of_weights, *of_x});
   return WithScratch([&](Scratch& scratch) {

@@ -73,8 +73,9 @@ ffi::Error SpmmNarrow(ffi::ThreadPool pool, Buffer weights, Buffer x, Buffer row
         if (width == 3) scatter.template AddTo<3>(own, copies_per_chunk, stride, entries);
         if (width == 4) scatter.template AddTo<4>(own, copies_per_chunk, stride, entries);
       });
-      if (chunks * copies_per_chunk > 1)
+      if (chunks * copies_per_chunk > 1) {
         SumCopies(pool, sums, chunks * copies_per_chunk, stride, size, Data<Real>(*out));
+      }
       return ffi::Error::Success();
     });
   });

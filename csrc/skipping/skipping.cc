@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "shared/parallel.h"
+#include "shared/scratch.h"
 
 namespace jsparse {
 namespace {
@@ -87,24 +88,6 @@ void Copy(Strided<T> from, Strided<float> to, int64_t rows, int64_t columns) {
   CopyColumnsToRows(from.Transposed(), to.Transposed(), columns, rows);
 }
 
-// Each worker's own floats, which start at a cache line.
-class Workspaces {
- public:
-  Workspaces(int64_t workers, int64_t size)
-      : size_(CeilDiv(size, kLine) * kLine), memory_(new Line[workers * size_ / kLine]) {}
-
-  float* operator[](int64_t worker) const { return memory_[worker * size_ / kLine].floats; }
-
- private:
-  static constexpr int64_t kLine = kCacheLine / sizeof(float);
-  struct alignas(kCacheLine) Line {
-    float floats[kLine];
-  };
-
-  int64_t size_;
-  std::unique_ptr<Line[]> memory_;
-};
-
 template <typename T>
 void ListBand(Strided<T> left, const Nonzeros& nonzeros, int64_t block, Range rows,
               float* workspace) {
@@ -125,31 +108,34 @@ void ListBand(Strided<T> left, const Nonzeros& nonzeros, int64_t block, Range ro
 }
 
 template <typename T>
-void ListNonzeros(ffi::ThreadPool& pool, Strided<T> left, const Nonzeros& nonzeros) {
+void ListNonzeros(ffi::ThreadPool& pool, Scratch& scratch, Strided<T> left,
+                  const Nonzeros& nonzeros) {
   const int64_t bands = CeilDiv(nonzeros.rows, Nonzeros::kBand);
-  const Workspaces workspaces(NumWorkers(pool, bands), Nonzeros::kBand * nonzeros.depth);
+  const int64_t room = Nonzeros::kBand * nonzeros.depth;
+  float* const workspaces = scratch.Take<float>(NumWorkers(pool, bands) * room);
   ParallelFor(pool, bands, [&](int64_t band, int64_t worker) {
     const Range rows{band * Nonzeros::kBand, Min((band + 1) * Nonzeros::kBand, nonzeros.rows)};
     for (int64_t block = 0; block < nonzeros.NumBlocks(); ++block) {
-      ListBand(left, nonzeros, block, rows, workspaces[worker]);
+      ListBand(left, nonzeros, block, rows, workspaces + worker * room);
     }
   });
 }
 
 template <typename Loops, typename T>
-void Multiply(ffi::ThreadPool& pool, Loops loops, const Nonzeros& left, Strided<T> right,
-              Strided<float> out, int64_t columns) {
+void Multiply(ffi::ThreadPool& pool, Scratch& scratch, Loops loops, const Nonzeros& left,
+              Strided<T> right, Strided<float> out, int64_t columns) {
   constexpr int64_t kWidth = PanelWidth(Loops{});
   const int64_t panels = CeilDiv(columns, kWidth), bands = CeilDiv(left.rows, Nonzeros::kBand);
   const int64_t for_threads = CeilDiv(NumWorkers(pool, panels * bands), panels);
   const Chunks parts{bands, Max(CeilDiv(left.rows, kMostRowsPerTask), for_threads)};
   const int64_t tasks = panels * parts.count;
-  const Workspaces workspaces(NumWorkers(pool, tasks), (left.depth + kMostRowsPerTask) * kWidth);
+  const int64_t room = (left.depth + kMostRowsPerTask) * kWidth;
+  float* const workspaces = scratch.Take<float>(NumWorkers(pool, tasks) * room);
   ParallelFor(pool, tasks, [&](int64_t task, int64_t worker) {
     const Range part = parts[task / panels];
     const Range rows{part.begin * Nonzeros::kBand, Min(part.end * Nonzeros::kBand, left.rows)};
     const int64_t first = task % panels * kWidth, width = Min(kWidth, columns - first);
-    const Strided<float> panel{workspaces[worker], kWidth, 1};
+    const Strided<float> panel{workspaces + worker * room, kWidth, 1};
     const Strided<float> sums = panel.From(left.depth, 0);
     if (width < kWidth) std::fill(panel.data, sums.data, 0.0f);
     for (int64_t block = 0; block < left.NumBlocks(); ++block) {
@@ -184,12 +170,15 @@ ffi::Error SkippingMatmul(ffi::ThreadPool pool, Buffer left, Buffer right, Buffe
   }
   const auto product = Strided<float>::Of(*out, out_is_transposed);
   const int64_t columns = out->dimensions()[!out_is_transposed];
-  DispatchMatrix(left, left_is_transposed,
-                 [&](auto typed) { ListNonzeros(pool, typed, nonzeros); });
-  DispatchMatrix(right, right_is_transposed, [&](auto typed) {
-    DispatchIsa([&](auto loops) { Multiply(pool, loops, nonzeros, typed, product, columns); });
+  return WithScratch([&](Scratch& scratch) {
+    DispatchMatrix(left, left_is_transposed,
+                   [&](auto typed) { ListNonzeros(pool, scratch, typed, nonzeros); });
+    DispatchMatrix(right, right_is_transposed, [&](auto typed) {
+      DispatchIsa(
+          [&](auto loops) { Multiply(pool, scratch, loops, nonzeros, typed, product, columns); });
+    });
+    return ffi::Error::Success();
   });
-  return ffi::Error::Success();
 }
 
 }  // namespace
