@@ -26,7 +26,7 @@ from jsparse._core.host import on_host as _on_host
 from jsparse._core.indexing import all_in_range, as_indices, computed_at_once, is_concrete
 from jsparse._core.keys import has_type_of_keys, integers_of_keys
 from jsparse._core.ragged import Rows, slots_of_lists, slots_of_padded
-from jsparse._core.seals import is_sealed, seal, unseal
+from jsparse._core.seals import is_sealed, resealed, seal, unseal
 from jsparse._core.values import as_values, check_values
 
 if TYPE_CHECKING:
@@ -324,6 +324,8 @@ class SparseTensor:
     @classmethod
     def tree_unflatten(cls, shape: Shape, children: Sequence[PyTree]) -> Self:
         indices, values, compressed = children
+        if is_sealed(indices) and indices.ndim > 1:  # A lone key is a user's, one for each leaf.
+            indices = resealed(indices, "SparseTensor coordinates")
         return cls._unchecked(indices, values, shape, compressed)
 
     if TYPE_CHECKING:  # `jsparse.ops.operators` attaches these.

@@ -96,3 +96,8 @@ def test_integers_get_the_ids_of_their_decimal_strings(rng, dtype, implementatio
         expected = vocabulary.lookup(list(map(str, ids)), padding=7)
         np.testing.assert_array_equal(vocabulary.lookup(ids, padding=7), expected)
         np.testing.assert_array_equal(vocabulary.lookup(pa.array(ids), padding="7"), expected)
+
+
+def test_version_2_loads(fixtures):
+    vocabulary = io.Vocabulary.load(fixtures / "vocabulary_v2.json")
+    assert vocabulary.lookup(["red", "mauve", "blue"]).tolist() == [0, 1, 2]

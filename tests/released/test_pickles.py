@@ -10,15 +10,18 @@ import numpy as np
 import pytest
 
 import jsparse
+from jsparse.train.interop import Picklable
 
 from helpers import assert_close
 from released import stored_objects as stored
+from released import stored_objects_0_2 as stored_0_2
+from released import stored_training
 
 pytestmark = pytest.mark.promotes
 
 
-def load(name):
-    return pickle.loads((stored.FOLDER / f"{name}.pickle").read_bytes())
+def load(name, release=stored):
+    return pickle.loads((release.FOLDER / f"{name}.pickle").read_bytes())
 
 
 def contents(x):
@@ -27,6 +30,8 @@ def contents(x):
         return x.dtype, contents(jax.random.key_data(x))
     if isinstance(x, jax.Array | np.ndarray):
         return x.dtype, x.tolist()
+    if isinstance(x, Picklable):
+        return contents([x._call.func, x._call.args, x._call.keywords])
     if isinstance(x, tuple | list):
         return type(x), [*map(contents, x)]
     if isinstance(x, dict):
@@ -38,15 +43,38 @@ def contents(x):
     return x if jax.tree_util.all_leaves([x]) else (tree, contents(leaves))
 
 
-@pytest.mark.parametrize("name", [x for x in stored.MAKERS if x != "public_names"])
-def test_it_opens_whole(name):
-    assert contents(load(name)) == contents(stored.MAKERS[name]())
+@pytest.mark.parametrize(
+    ("name", "release"),
+    [(name, x) for x in (stored, stored_0_2) for name in x.MAKERS if name != "public_names"],
+    ids=lambda x: x if isinstance(x, str) else x.FOLDER.name,
+)
+def test_it_opens_whole(name, release):
+    assert contents(load(name, release)) == contents(release.MAKERS[name]())
 
 
 def test_functions_and_classes_are_found():
     released, present = load("public_names"), stored.MAKERS["public_names"]()
     assert len(released) > 150
     assert [name for name, x in released.items() if x is not present[name]] == []
+
+
+@pytest.mark.parametrize("module", stored_0_2.MODULES)
+def test_functions_and_classes_of_0_2_are_found(module):
+    if module in stored_0_2.FRAMEWORKS:
+        pytest.importorskip(stored_0_2.FRAMEWORKS[module], exc_type=ImportError)
+    released, present = load(f"names_in_{module}", stored_0_2), stored_0_2.names_in(module)
+    assert released
+    assert [name for name, x in released.items() if x is not present[name]] == []
+
+
+def test_a_pickled_run_of_0_2_goes_on():
+    run, expected = load("training", stored_0_2), stored_training.after_two_steps()
+    stored_training.assert_same_run(*(stored_training.step(x, 2) for x in (run, expected)))
+
+
+def test_solvers_of_0_2_can_be_used():
+    for solve in load("solvers", stored_0_2):
+        assert_close(solve(jnp.array([5.0, 3.0])), np.ones(2))
 
 
 def test_what_opens_can_be_used():
