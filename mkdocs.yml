@@ -41,6 +41,7 @@ nav:
       - hardware.md
       - benchmarks.md
       - reference.md
+      - releases.md
   - For maintainers:
       - architecture.md
       - new-jax.md
