@@ -64,7 +64,7 @@ def test_awkward_rows(bits, rng):
 def test_a_row_has_the_same_bytes_in_any_piece(bits, rng, monkeypatch):
     original = random_values(rng, (2500, 33))  # More than one chunk.
     whole = jax.jit(quantize, static_argnums=1)(original, bits)
-    monkeypatch.setattr(quantization, "_NUMBERS_IN_A_PIECE", 33 * 301)
+    monkeypatch.setattr(quantization, "NUMBERS_IN_A_PIECE", 33 * 301)
     np.testing.assert_array_equal(quantize(original, bits).data, whole.data)
     original[2499, 5] = np.nan
     with pytest.raises(ValueError, match=r"`table` holds NaN, .* in row 2499"):
