@@ -16,10 +16,10 @@ demo: install-examples
 	$(BIN)/python examples/movielens.py
 
 test: install-test
-	$(PYTEST)
+	$(PYTEST) --sample-sweeps
 
 slow: install-test
-	$(PYTEST) -m slow
+	$(PYTEST) --sample-sweeps -m slow
 
 # Needs nvcc, and jsparse installed with CUDA=ON.
 h100: $(VENV)/cuda-plugin

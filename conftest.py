@@ -10,7 +10,7 @@ import pytest
 
 import jsparse
 
-pytest_plugins = ["skips"]
+pytest_plugins = ["pytester", "skips", "sweeps"]
 
 os.environ["KERAS_BACKEND"] = "jax"
 

@@ -128,6 +128,7 @@ def exported_for_any_size(function, example, **options):
     return export.export(jax.jit(lambda given: function(**given)), **options)(specs)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     "function",
     [lookups, segments, products, pytest.param(others, marks=pytest.mark.slow), collection],
@@ -157,6 +158,7 @@ def run_in_a_new_process(program, folder):
     return np.load(folder / "result.npy")
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("keeps_native_kernels", [False, True])
 def test_a_new_process_runs_it(keeps_native_kernels, tmp_path, rng, monkeypatch):
     monkeypatch.delenv("JSPARSE_IMPLEMENTATION", raising=False)

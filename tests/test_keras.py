@@ -95,6 +95,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_touched_rows_get_what_keras_gives_them(make):
     model, reference = (lookup_model(x, make(), mask_zero=True) for x in (Model, keras.Model))
@@ -375,6 +376,7 @@ class Bags(Model):
         return self.head(self.dropout(self.bag(bags)))
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("make", [wrapped_sequential, Bags])
 def test_a_saved_model_resumes_exactly(make, tmp_path):
     model, bags = make(), SparseTensor.from_lists([[1, 2, 2], [0, 7]])

@@ -59,6 +59,7 @@ def assert_same(ours, theirs):
     assert_close(ours, theirs)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("jit", [lambda f: f, nnx.jit, jax.jit], ids=["eager", "nnx", "jax"])
 def test_two_steps_equal_flax_with_all_state(jit):
     def run(library):

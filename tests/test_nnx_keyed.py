@@ -72,6 +72,7 @@ def test_new_keys_start_afresh_and_a_call_admits_none():
     assert model.items.index.get_value()["embedding"].admissions == 3
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("rows", "carry"), [(2, lambda x, like: stack_tables(unstack_tables(x), like)), (4, grow)]
 )

@@ -105,6 +105,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.filterwarnings("ignore:This mesh has automatic axes")
 @pytest.mark.parametrize("name", LOSSES)
 def test_changes_move_to_after_the_lookup(name, rng):
@@ -274,6 +275,7 @@ def random_loss(rng):
     return loss
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("seed", range(9))
 def test_generated_programs(seed, rng):
     loss, dtype = random_loss(rng), (F32, BF16, F16)[seed % 3]
@@ -312,6 +314,7 @@ def test_collection_in_mixed_precision():
     assert_memory_ignores_the_height(loss, lambda rows: shapes_of(make_collection(rows)))
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_one_table_of_a_collection(is_sharded):
     mesh = make_mesh(jax.sharding.AxisType.Explicit) if is_sharded else None

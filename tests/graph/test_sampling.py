@@ -78,6 +78,7 @@ def test_every_subset_is_equally_likely(implementation):
     assert_fits(np.bincount(20 * first + second), np.full(400, 1 / 400))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("is_weighted", [False, True], ids=["uniform", "weighted"])
 def test_a_hub_reaches_all_its_neighbours(implementation, is_weighted):
     """The row is longer than the native kernel's marks, so those collide."""
@@ -105,6 +106,7 @@ def test_each_draw_follows_the_remaining_weights(implementation, heavy):
     assert_fits(counts, [light[i] / 12 * light[j] / (12 - light[i]) for i, j in pairs])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("form", ["prepared", "transposed"])
 def test_layers_are_relabelled_samples(a, form, implementation):
     a = FORMS[form](a)
@@ -124,6 +126,7 @@ def test_layers_are_relabelled_samples(a, form, implementation):
         assert set(new[new >= 0]) == set(neighbors.ravel()) - {-1, *nodes[: layer.shape[0]]}
 
 
+@pytest.mark.sweep(2)
 def test_with_all_neighbours_the_layers_are_those_of_the_whole_graph(a, rng, implementation):
     """So are the gradients, of which that of the embeddings holds only the sampled nodes."""
     a, seeds = jsparse.prepare(a), np.array([7, 3, 7])
@@ -150,6 +153,7 @@ def test_with_all_neighbours_the_layers_are_those_of_the_whole_graph(a, rng, imp
     assert set(grads[0].indices.tolist()) == set(nodes.tolist())
 
 
+@pytest.mark.sweep(2)
 def test_a_step_holds_nothing_of_the_size_of_the_graph(implementation):
     size, optimizer = 10**7, jsparse.train.adam(0.1)
     edges = jax.ShapeDtypeStruct((2, 10 * size), np.int32)
@@ -175,6 +179,7 @@ def test_other_seeds_and_keys_compile_nothing(a):
     assert not compilations and first.nodes.shape == second.nodes.shape
 
 
+@pytest.mark.sweep(2)
 def test_nodes_that_do_not_fit(implementation):
     a = star([1] * 6)
 
@@ -205,6 +210,7 @@ def test_seeds_that_are_split_over_devices(a):
         assert graph.sample_layers(KEY, a, seeds, [2]).nodes.tolist() == expected.tolist()
 
 
+@pytest.mark.sweep(2)
 def test_64_bit_ids_and_values(x64, implementation):
     a = jsparse.prepare(graph.from_edge_index(np.array([[1, 2], [0, 0]]), [1e-200, 1e-190]))
     weights = graph.prepare_weights(a)

@@ -59,6 +59,7 @@ def test_runs_cross_chunks(rng, monkeypatch, slots):
     np.testing.assert_array_equal(updates, np.isin(np.arange(30), ids))
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     "bounds", [(9,), (2**31,), (7, 0), (65535, 65537), (65536, 65536), (3, 2**31, 5, 2**20, 2)]
@@ -113,6 +114,7 @@ def train_with(implementation, name, options, table, gradients):
     return jitted(table, gradients), jitted.lower(table, gradients).as_text()
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize(
     ("name", "options", "row", "dtype"),
     [
@@ -147,6 +149,7 @@ def test_pallas_copies_finish_before_their_rows_are_used(rng):
     np.testing.assert_array_equal(actual, table)
 
 
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize(
     ("name", "width", "dtype"),
     [

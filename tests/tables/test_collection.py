@@ -31,6 +31,7 @@ def collection_of(*tables, optimizer=ADAGRAD):
     return TableCollection({x.name: FeatureConfig(x) for x in tables}, optimizer)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("as_tensors", [False, True])
 def test_step_equals_separate_dense_tables(collection, tables, as_tensors, implementation, rng):
     ids, weights = cases.padded_batch(rng)
@@ -50,6 +51,7 @@ def test_step_equals_separate_dense_tables(collection, tables, as_tensors, imple
     assert_close(state["words"].slots["mu"], 0.1 * grads["words"])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_bad_ids_never_reach_a_neighbour(dtype, implementation):
     ones = jax.nn.initializers.ones

@@ -57,6 +57,7 @@ def test_like_gives_the_containers(path):
         load(path, like={"users": 0})
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("devices", [None, 3])
 def test_other_tools_and_other_collections_read_a_collection(devices, path, rng):
     mesh = devices and jax.make_mesh((devices,), ("x",), (jax.sharding.AxisType.Explicit,))

@@ -55,6 +55,7 @@ def assert_same(actual, expected):
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("capacity", "evict", "length", "num_ids"),
     [(1, "lru", 3, 5), (37, "lfu", 64, 150), (300, None, 64, 500), (20_000, "lru", 700, 10**5)],
@@ -97,6 +98,7 @@ def test_batches_that_are_split_among_threads_agree_too(rng, x64):
     assert state.evictions > 50_000
 
 
+@pytest.mark.sweep(2)
 def test_a_key_is_admitted_at_its_third_sighting(rng, implementation):
     index = KeyIndex(1000, admit_after=3)
     reference, state = Reference(index), index.init()
@@ -157,6 +159,7 @@ def test_which_key_goes(evict, lost, implementation):
     assert {10, 20, 30, 40} - set(index.keys(state)[:, 0]) == {lost}
 
 
+@pytest.mark.sweep(2)
 def test_shapes_tensors_and_vmap(implementation):
     index = KeyIndex(4)
     state = index.init(as_keys([2**63, 5]))
@@ -224,6 +227,7 @@ def test_a_damaged_state_gives_rows_in_range(rng, implementation):
         assert -1 <= rows.min() <= rows.max() < 37
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("options", [{}, {"admit_after": 2, "evict": "lfu"}])
 def test_it_works_in_place_and_lowers_for_a_tpu(options, implementation):
     index, keys = KeyIndex(2**21 + 1, **options), jnp.zeros((100, 2), np.uint32)

@@ -53,6 +53,7 @@ def first_weights(name, ids):
     return weights
 
 
+@pytest.mark.sweep(2)
 def test_training_equals_adagrad_on_a_dict(rng, implementation):
     collection = make_collection()
     step, training = make_step(collection), start(collection)
@@ -88,6 +89,7 @@ def test_evaluation_admits_nothing_and_reads_strangers_as_padding():
     assert ids["id"].rows.tolist() == [[0, -1], [-1, -1]]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("width", "dtype"), [(1, "float32"), (7, "bfloat16"), (64, "float16")])
 def test_first_weights_follow_the_initialiser_on_both_kernels(width, dtype):
     def by_column(key, shape, dtype):
@@ -117,6 +119,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.promotes
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_row_keeps_nothing_of_its_former_key(name):
@@ -167,6 +170,7 @@ def test_a_table_as_tall_as_the_pool_is_renewed():
     assert_close(squares[:2, 0], np.float32([0.1, 1.1]))
 
 
+@pytest.mark.sweep(2)
 def test_the_step_works_in_place_and_lowers_for_a_tpu(rng, implementation):
     collection = make_collection(10**6, admit_after=2)
     arguments = jax.eval_shape(functools.partial(start, collection)), make_batch(rng, 9)[0]
@@ -203,6 +207,7 @@ def test_a_mesh_trains_as_one_device_and_fills_every_row(batches):
     assert actual[0]["items"].chains.entries.addressable_shards[0].data.shape == (6, 4)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_and_loads_larger_and_elsewhere(rng, tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     options, batches = (
@@ -235,6 +240,7 @@ def test_a_checkpoint_resumes_and_loads_larger_and_elsewhere(rng, tmp_path):
         np.testing.assert_array_equal(rows, list(saved.values()))
 
 
+@pytest.mark.slow
 def test_growing_keeps_keys_rows_and_state(batches):
     small, large = make_collection(), make_collection(40, mesh=make_mesh(2), plain_rows=9)
     training, _ = train(make_step(small), start(small), batches)
@@ -251,6 +257,7 @@ def test_growing_keeps_keys_rows_and_state(batches):
         grow(jnp.zeros((3, 2)), jnp.zeros((4, 3)))
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("shards", [None, 2])
 def test_pretrained_rows_come_in_and_go_out(rng, shards):
     collection = make_collection(5, mesh=shards and make_mesh(shards), admit_after=9, evict=None)

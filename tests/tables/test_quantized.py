@@ -136,6 +136,7 @@ def test_shape_and_dtype_are_kept(shape, dtype, rng):
     assert_close(pooled, original[1::2], 0.02)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("devices", [None, 2])
 def test_a_collection_takes_it(devices, rng):
     mesh = devices and jax.make_mesh((devices,), ("x",), (jax.sharding.AxisType.Explicit,))

@@ -47,6 +47,7 @@ def unsharded(batches):
     return [cases.rows_of(x) for x in training], results
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("axis_name", ["y", None])
 def test_training_equals_one_device(axis_name, batches, unsharded):
     mesh = make_mesh(2, 2)
@@ -58,6 +59,7 @@ def test_training_equals_one_device(axis_name, batches, unsharded):
     assert {x.sharding.spec[0] for x in results.values()} == {"x"}
 
 
+@pytest.mark.slow
 def test_checkpoint_loads_on_other_devices(batches, unsharded, tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     collection = cases.make_collection(make_mesh(4))

@@ -101,22 +101,26 @@ def check_steps(opt, placement, loss_fn=loss_fn):
         assert array.sharding.is_equivalent_to(NamedSharding(mesh, spec), array.ndim)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("placement", list(PLACEMENTS)[:5])
 def test_ten_steps_equal_one_device(name, placement):
     check_steps(OPTIMIZERS[name], placement)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("placement", list(PLACEMENTS)[4:])
 def test_placements_on_each_back_end(placement, implementation):
     check_steps(OPTIMIZERS["adagrad"], placement)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("placement", ["4 devices", "2 x 2, rows and columns"])
 def test_rule_that_sees_whole_rows(placement, implementation):
     check_steps(train.rowwise_adagrad(0.1, weight_decay=0.1), placement)
 
 
+@pytest.mark.sweep(2)
 def test_the_mesh_need_not_be_set(implementation):
     opt = OPTIMIZERS["adagrad"]
     assert_close(run_steps(opt, make_mesh((4,)), P("x", None), "x"), on_one_device(opt))
@@ -131,6 +135,7 @@ def loss_of_other_lookups(params, bags, labels):
     return ((rows @ params["w"] - labels) ** 2).mean()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("placement", ["4 devices", "2 x 2", "2 x 2, rows and columns"])
 def test_other_lookups(placement):
     check_steps(OPTIMIZERS["adagrad"], placement, loss_of_other_lookups)
@@ -145,6 +150,7 @@ def loss_under_vmap(params, bags, labels):
     return ((jax.vmap(one)(bags.values.reshape(BAGS, LENGTH)) @ params["w"] - labels) ** 2).mean()
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("placement", ["2 devices", "2 x 2"])
 def test_lookups_under_vmap(placement):
     check_steps(OPTIMIZERS["adagrad"], placement, loss_under_vmap)
@@ -214,6 +220,7 @@ def abstract_step_arguments(opt, mesh, height):
     return params, jax.eval_shape(opt.init, params), bags, shaped((BAGS,), np.float32, "x")
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_sharded_step_lowers_for_tpu(name):
     opt, mesh = OPTIMIZERS[name], make_mesh((8,))

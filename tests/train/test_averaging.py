@@ -40,6 +40,7 @@ def assert_reads_the_dense_average(make, decay, rng, dtype=np.float32, place=lam
         assert_close(average, expected, 1e-5 if dtype == np.float32 else 2**-8)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("make", "decay"),
     [

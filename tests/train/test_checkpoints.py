@@ -49,6 +49,7 @@ def test_adam_resumes_with_its_count(tmp_path):
     assert state.count == 2
 
 
+@pytest.mark.sweep(2)
 def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, implementation, rng):
     params, batches = model_and_batches(rng, 8)
     params["table"] = params["table"].astype(jnp.bfloat16)

@@ -32,6 +32,7 @@ def step_by_changes(optimizer, grads, state, table):
     return train.apply_updates(table, changes), state
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("implementation", ["xla", None, "pallas"], indirect=True)
 @pytest.mark.parametrize("step", [train.Optimizer.apply, step_by_changes])
 def test_a_counter_is_exact_beside_the_last_step(step, implementation):

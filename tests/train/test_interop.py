@@ -57,6 +57,7 @@ def looked_up(params, ids):
     return ((params["table"][ids].astype(np.float32) @ params["w"].astype(np.float32)) ** 2).sum()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("tx", "loss", "dtype", "length"),
     [

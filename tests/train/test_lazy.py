@@ -59,6 +59,7 @@ def assert_steps_equal_dense(tx, rng, shape=(7, 3), dtype=np.float32, tolerance=
         params, state = fused
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     "tx",
     [
@@ -90,6 +91,7 @@ def test_tables_of_every_shape(shape, ids, implementation, rng):
     assert_steps_equal_dense(tx, rng, shape, grads=grads)
 
 
+@pytest.mark.sweep(2)
 def test_narrow_tables_and_state(implementation, rng):
     assert_steps_equal_dense(CHAIN, rng, dtype=jnp.bfloat16, tolerance=2**-5)
     assert_steps_equal_dense(optax.adam(0.1, mu_dtype=jnp.bfloat16), rng, tolerance=2**-7)
@@ -155,6 +157,7 @@ def test_a_sparse_tensor_has_its_values_trained(prepare, rng):
         assert_close(new @ jnp.eye(5), expected)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("spec", [P("x"), P(None, "x")])
 def test_a_sharded_table_stays_so(spec, rng):
     lazy, (params, batches) = train.lazy(GUARDED), model_and_batches(rng)

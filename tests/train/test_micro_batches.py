@@ -17,6 +17,7 @@ pytestmark = pytest.mark.promotes
 CHAIN = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.1))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("ours", "theirs", "every_k", "capacity", "is_mean"),
     [
@@ -98,6 +99,7 @@ def test_narrow_gradients_are_summed_in_float32_and_tensors_keep_their_pattern(r
     assert_close(new["matrix"], matrix * -511.0, 1e-3)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("capacity", [8, None])
 def test_on_a_mesh(capacity, rng):
     opt = train.multi_steps(optax.adam(0.1), 2, capacity=capacity, on_error="nan")

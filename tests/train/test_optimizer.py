@@ -77,6 +77,7 @@ def test_narrow_tables_have_float32_state_and_no_nan(dtype, implementation):
     assert {x.dtype for x in jax.tree.leaves(state.slots)} == {np.dtype(np.float32)}
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
 @pytest.mark.parametrize("through_updates", [False, True])
 def test_stochastic_rounding_keeps_small_updates(dtype, through_updates, implementation):

@@ -189,6 +189,7 @@ NO_SAFETY_MARGIN = {
 }
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("name", NO_SAFETY_MARGIN)
 def test_zero_and_tiny_gradients_on_fresh_rows_stay_finite(name, implementation):
     grads = jsparse.IndexedSlices([0.0, 1.0, -1.0, 1e-30], [0, 1, 1, 2], (4,))

@@ -63,11 +63,13 @@ def assert_memory_ignores_the_height(route, optimizer):
     assert small == large < 10**5
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("name", NAMES)
 def test_memory_of_a_fused_step(name, implementation):
     assert_memory_ignores_the_height(fused, make(name))
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize(
     ("route", "optimizer"),
     [
@@ -80,6 +82,7 @@ def test_memory_of_other_steps(route, optimizer, implementation):
     assert_memory_ignores_the_height(route, optimizer)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("route", [fused, clipped_in_a_chain])
 def test_memory_with_a_narrow_table(route, dtype, implementation):
@@ -128,12 +131,14 @@ USUAL_STEPS = {
 }
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.promotes
 @pytest.mark.parametrize("name", USUAL_STEPS)
 def test_memory_of_the_usual_steps(name, implementation):
     assert_memory_ignores_the_height(*USUAL_STEPS[name])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.promotes
 @pytest.mark.parametrize("implementation", ["native"], indirect=True)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -154,6 +159,7 @@ def test_update_and_apply_updates_become_one_row_update(optimizer, implementatio
     assert count_row_updates(with_a_metric_of_the_updates) > 1
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.promotes
 @pytest.mark.parametrize("name", ["lazy", "ours, a metric", "ema, last"])
 def test_the_usual_steps_lower_for_tpu(name):
@@ -161,6 +167,7 @@ def test_the_usual_steps_lower_for_tpu(name):
     assert "custom_call" not in lowered_for_tpu(step, *arguments, has_own_products=True)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("route", "name"),
     [*((fused, x) for x in NAMES), (clipped_in_a_chain, "adam"), (accumulated_and_clipped, "ftrl")],

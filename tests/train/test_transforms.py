@@ -27,6 +27,7 @@ def densified(grads):
     return {key: jnp.asarray(dense_of(x)) for key, x in grads.items()}
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     "optimizer",
     [*map(make, NAMES), make("rowwise_adagrad", **ALL_OPTIONS), make("adam", lazy=False)],

@@ -117,6 +117,7 @@ def test_an_array_means_what_its_tensor_does(lookup, options, rng):
         assert_close(lookup(table, IDS.tolist(), WEIGHTS, **options), expected)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("combiner", COMBINERS)
 def test_transforms_of_an_array(combiner, implementation, x64, rng):
     lookup = functools.partial(jsparse.embedding_lookup_sparse, combiner=combiner)

@@ -64,6 +64,7 @@ def test_one_pass_only_when_both_are_used(implementation, rng):
         assert ("custom_call @jsparse_spmm_gradients" in text) == is_fused
 
 
+@pytest.mark.sweep(2)
 def test_every_transform(implementation, rng):
     a, x = prepared(rng, (7, 9), 50), random_values(rng, (9, 5))
     values, cotangents = jnp.nan_to_num(a.values), random_values(rng, (2, 7, 5))

@@ -150,6 +150,7 @@ def test_false_compressed_rows_read_nothing_foreign(slots, implementation, rng):
         assert np.isin(out, np.arange(slots + 1)).all() or slots > LONG_ROW
 
 
+@pytest.mark.sweep(2)
 def test_derivatives_to_second_order(implementation, x64, rng):
     rows, cols, _ = skewed_entries(rng, 40)
     pattern = Pattern(jnp.asarray(rows), jnp.asarray(cols))

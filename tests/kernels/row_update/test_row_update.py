@@ -31,6 +31,7 @@ def mixed(xp, g, w, total, constant, elapsed):
     return [new, total, xp.full_like(w, total - 3), elapsed]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("implementation", ["xla", "native", "pallas"], indirect=True)
 @pytest.mark.parametrize("row", [(), (3,), (16,), (50,), (2, 35), (600,)], ids=str)
 def test_equals_a_loop_over_rows(row, implementation, rng):

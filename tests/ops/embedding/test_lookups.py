@@ -51,6 +51,7 @@ def test_safe_lookup(combiner, rng):
     assert_close(jsparse.safe_embedding_lookup_sparse(table, bags, weights, combiner, 4), expected)
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize(("combiner", "max_norm"), [("sum", None), ("mean", 2.0), ("sqrtn", None)])
 def test_gradients(combiner, max_norm, implementation, x64, rng):
     bags, weights = messy_bags(rng, (6, 3), 7)

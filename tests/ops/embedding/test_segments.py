@@ -49,6 +49,7 @@ def test_softmax(implementation, rng):
     assert_close(jsparse.segment_softmax(data, IDS), expected)
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", [*REDUCTIONS, "softmax"])
 def test_gradients_with_an_empty_segment_and_padding(name, x64, rng):
     op = getattr(jsparse, f"segment_{name}")

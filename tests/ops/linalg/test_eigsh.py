@@ -138,6 +138,7 @@ def test_a_pencil_without_a_shift(rng, x64):
     assert_eigenpairs(pairs, dense, mass, which="SA")
 
 
+@pytest.mark.slow
 @pytest.mark.promotes
 def test_values_and_vectors_pass_check_grads(rng, x64):
     a = jsparse.SparseTensor.from_scipy(scipy.sparse.coo_array(positive_definite(rng, 64, 0.05)))

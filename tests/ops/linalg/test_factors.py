@@ -28,6 +28,7 @@ def test_one_triangle_stands_for_both_in_each_matrix_of_a_batch(rng):
     assert_close(jsparse.cholesky(lower, orders), np.linalg.cholesky(permuted))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("implementation", "dtype"),
     [("native", np.float64), ("native", np.complex128), ("xla", np.complex128)],

@@ -54,6 +54,7 @@ def test_a_bad_matrix_is_reported_when_it_is_factored(is_definite):
     assert empty(jnp.ones((0, 3))).shape == (0, 3)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("method", "make", "precondition"),
     [

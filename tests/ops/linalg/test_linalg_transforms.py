@@ -74,6 +74,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", CASES)
 def test_transforms(rng, name):
     function, make = table(scrambled(rng, positive_definite(rng, 4, 1, np.float32)))[name]

@@ -50,6 +50,7 @@ def test_complex_adjoints(adjoint_a, adjoint_b, rng):
     assert_close(jsparse.sparse_dense_matmul(x, b, adjoint_a, adjoint_b), expected)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("form", ["plain", "prepared"])
 @pytest.mark.parametrize("adjoint", [False, True])
 def test_gradients(form, adjoint, implementation, x64, rng):
@@ -114,6 +115,7 @@ def test_sampled_matmul(a, b, shape, implementation, rng):
         assert_close(jsparse.sampled_matmul(a, b, jsparse.prepare(pattern)), expected)
 
 
+@pytest.mark.sweep(2)
 def test_sampled_matmul_gradients(implementation, x64, rng):
     sample = functools.partial(jsparse.sampled_matmul, pattern=messy_tensor(rng, (3, 4)))
     operands = [random_values(rng, shape, np.float64) for shape in ((3, 6), (6, 4))]

@@ -27,6 +27,7 @@ def against_dense(rng, matrix, b, ours, theirs):
     assert_close(actual, expected, 1e-8)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("method", ["cholesky", "lu", "cg"])
 def test_complex_derivatives_match_dense_jax(rng, x64, method):
     make, options = METHODS[method]
@@ -34,6 +35,7 @@ def test_complex_derivatives_match_dense_jax(rng, x64, method):
     against_dense(rng, matrix, b, functools.partial(jsparse.solve, **options), jnp.linalg.solve)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("method", METHODS)
 def test_a_batch_with_many_sides_and_its_gradient(rng, x64, method):
     make, options = METHODS[method]

@@ -72,6 +72,7 @@ def test_cost_follows_the_entries_not_the_shape():
     assert product.values.tolist() == [30, 20]
 
 
+@pytest.mark.sweep(2)
 def test_overflow_names_the_capacity_that_is_needed(implementation):
     column = jsparse.SparseTensor([[0, 0], [1, 0], [2, 0]], [1.0, 2.0, 3.0], (3, 1))
 
