@@ -23,5 +23,6 @@ def test_whole(case): pass
 def test_each_case_is_either_quick_or_slow(pytester, monkeypatch, options, cases):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     pytester.makeini("[pytest]\nmarkers =\n slow\n sweep")
-    items, _ = pytester.inline_genitems(pytester.makepyfile(TESTS), "-p", "sweeps", *options)
-    assert [item.callspec.params["case"] for item in items] == cases
+    run = pytester.inline_run(pytester.makepyfile(TESTS), "-p", "sweeps", *options)
+    passed, _, _ = run.listoutcomes()
+    assert [int(report.nodeid[-2]) for report in passed] == cases

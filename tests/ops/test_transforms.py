@@ -162,6 +162,7 @@ def test_the_table_has_every_public_op():
     assert public - NOT_TRACED == CASES.keys() - {"operators"}
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", CASES)
 def test_transforms(rng, name):
     function, *makers = CASES[name]
