@@ -59,8 +59,8 @@ def assert_same(ours, theirs):
     assert_close(ours, theirs)
 
 
-@pytest.mark.sweep(2)
-@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit, jax.jit], ids=["eager", "nnx", "jax"])
+@pytest.mark.sweep(3)
+@pytest.mark.parametrize("jit", [lambda f: f, jax.jit, nnx.jit], ids=["eager", "jax", "nnx"])
 def test_two_steps_equal_flax_with_all_state(jit):
     def run(library):
         step = jit(lambda model: (library.value_and_grad(loss_fn)(model), model))

@@ -19,6 +19,7 @@ def test_scipy_both_ways(kind, rng):
     assert_close(SparseTensor.from_scipy(scipy.sparse.coo_array(dense_of(a)).asformat(kind)), a)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.promotes
 @pytest.mark.parametrize("layout", [{}, {"n_batch": 1}, {"n_dense": 1}, {"nse": 30}])
 def test_bcoo_both_ways(layout, rng):
@@ -27,6 +28,7 @@ def test_bcoo_both_ways(layout, rng):
     assert_close(SparseTensor.from_bcoo(BCOO.fromdense(jnp.asarray(dense_of(a)), **layout)), a)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("shape", [(5,), (3, 4), (2, 3, 4), (3, 0)])
 def test_dense_both_ways(shape, rng):
     a = messy_tensor(rng, shape)

@@ -125,6 +125,7 @@ def test_on_the_xla_kernels_and_for_a_tpu(rng):
     assert f"{HEIGHT}x{WIDTH}xbf16" not in text
 
 
+@pytest.mark.sweep(2)
 def test_bfloat16_table_in_a_loop(implementation):
     def loss(table, ids):
         def read(i):
@@ -315,7 +316,7 @@ def test_collection_in_mixed_precision():
 
 
 @pytest.mark.sweep(2)
-@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("is_sharded", [True, False])
 def test_one_table_of_a_collection(is_sharded):
     mesh = make_mesh(jax.sharding.AxisType.Explicit) if is_sharded else None
 

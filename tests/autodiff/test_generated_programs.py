@@ -22,16 +22,9 @@ def as_it_is(function):
     return function
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize(
-    ("seed", "transform"),
-    [
-        *((seed, jax.jit) for seed in range(4)),
-        (4, as_it_is),
-        *(
-            pytest.param(x, (jax.jit, as_it_is)[x % 4 == 0], marks=pytest.mark.slow)
-            for x in range(5, 20)
-        ),
-    ],
+    ("seed", "transform"), [(x, as_it_is if x in (4, 8, 12, 16) else jax.jit) for x in range(20)]
 )
 def test_gradients_equal_those_of_jax(seed, transform):
     rng = np.random.default_rng(seed)

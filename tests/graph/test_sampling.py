@@ -52,6 +52,7 @@ def assert_fits(counts, probabilities):
     assert 1e-3 < scipy.stats.chisquare(counts, expected).pvalue < 1 - 1e-3
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("is_weighted", [False, True], ids=["uniform", "weighted"])
 def test_both_versions_draw_the_same_distinct_entries(rng, form, is_weighted):
@@ -90,6 +91,7 @@ def test_a_hub_reaches_all_its_neighbours(implementation, is_weighted):
     assert_fits(np.bincount(drawn.ravel() // 100), weights[::100] / weights[::100].sum())
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("heavy", [0, 1e30])
 def test_each_draw_follows_the_remaining_weights(implementation, heavy):
     """Beside a huge weight, the others would be lost in a cumulative sum."""
@@ -224,6 +226,7 @@ def test_64_bit_ids_and_values(x64, implementation):
     assert entries_of(layer) == [((1, 2), 1e-190), ((1, 3), 1e-200)]
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(("edges", "nodes", "fanout"), [(0, [1], 2), (1, [], 2), (1, [1], 0)])
 def test_empty_samples(implementation, edges, nodes, fanout):
     a = jsparse.prepare(graph.from_edge_index(np.ones((2, edges), np.int32), num_nodes=2))

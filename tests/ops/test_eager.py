@@ -78,6 +78,7 @@ ONE_SHAPE = {
 OPS = ON_HOST | ANY_SHAPE | ONE_SHAPE
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", OPS)
 def test_a_new_number_of_entries_compiles_nothing(rng, name):
     shapes = [(5, 4)] * 3 if name in ONE_SHAPE else [(5, 4), (6, 9), (31, 7)]

@@ -88,6 +88,7 @@ def test_methods_of_real_matrices(rng):
     check_methods(rng, methods, (4, 3))
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("dtype", [np.int32, np.complex64])
 def test_methods_of_other_dtypes(rng, dtype):
     ordered = FOR_FILLED_AXES if dtype == np.int32 else {"mean": FOR_FILLED_AXES["mean"]}
@@ -140,6 +141,7 @@ def test_a_traced_exponent_of_zero_is_refused():
         power(jsparse.eye(1) * 4, 0.0).block_until_ready()
 
 
+@pytest.mark.slow
 def test_methods_under_transforms(rng):
     def function(a):
         return a.max(1).toarray(), a.mean(0), a.trace(), a**3, a.nnz

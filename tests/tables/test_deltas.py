@@ -63,6 +63,7 @@ def start(tmp_path, rng):
     return table, Changes.init(table).save_base(tmp_path / "base", table)
 
 
+@pytest.mark.sweep(2)
 def test_a_delta_holds_just_the_changed_rows_and_is_applied_in_place(
     start, implementation, tmp_path
 ):
@@ -147,6 +148,7 @@ def test_updates_record_what_accumulation_moves_later(tmp_path):
     assert_same_bits(on_device.tables, tree | {"table": tree["table"].astype(jnp.bfloat16)})
 
 
+@pytest.mark.slow
 def test_keys_that_are_written_outside_a_step_are_published(tmp_path):
     collection = make_collection()
     tables, index = collection.init(jax.random.key(0)), collection.init_index(jax.random.key(0))

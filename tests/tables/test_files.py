@@ -58,7 +58,7 @@ def test_like_gives_the_containers(path):
 
 
 @pytest.mark.sweep(2)
-@pytest.mark.parametrize("devices", [None, 3])
+@pytest.mark.parametrize("devices", [3, None])
 def test_other_tools_and_other_collections_read_a_collection(devices, path, rng):
     mesh = devices and jax.make_mesh((devices,), ("x",), (jax.sharding.AxisType.Explicit,))
     trained = cases.make_collection(mesh)
@@ -87,6 +87,7 @@ def test_an_index_comes_back_with_its_keys(path, rng):
     np.testing.assert_array_equal(safetensors.numpy.load_file(path)["users.keys"], integers)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("kind", ["ours", "quantised", "another tool's", "float64"])
 def test_a_mapped_table_is_never_copied(kind, path, rng, monkeypatch):
     table = random_values(rng, (30_000, 3))

@@ -150,6 +150,7 @@ def test_lru_hits_as_often_as_the_exact_one(rng):
     assert abs(hits - exact_hits) / stream.size < 0.005
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("evict", "lost"), [("lru", 10), ("lfu", 30), (None, 40)])
 def test_which_key_goes(evict, lost, implementation):
     index = KeyIndex(3, evict=evict)
@@ -196,6 +197,7 @@ def test_growing_keeps_every_row(rng):
         grow(state, KeyIndex(5).init())
 
 
+@pytest.mark.sweep(2)
 def test_the_stored_layout_stays(implementation):
     """Checkpoints hold the chains and the sightings, so their layout and hashes must stay."""
     index = KeyIndex(4, admit_after=2)

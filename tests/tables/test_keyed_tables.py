@@ -189,6 +189,7 @@ def batches():
     return [make_batch(rng, 23)[0] for _ in range(8)]
 
 
+@pytest.mark.slow
 def test_a_mesh_trains_as_one_device_and_fills_every_row(batches):
     """23 rows do not divide, and 23 keys fill them."""
     mesh, whole = make_mesh(4), make_collection(23, evict=None)
@@ -258,7 +259,7 @@ def test_growing_keeps_keys_rows_and_state(batches):
 
 
 @pytest.mark.sweep(2)
-@pytest.mark.parametrize("shards", [None, 2])
+@pytest.mark.parametrize("shards", [2, None])
 def test_pretrained_rows_come_in_and_go_out(rng, shards):
     collection = make_collection(5, mesh=shards and make_mesh(shards), admit_after=9, evict=None)
     (index, *training), rows = start(collection), rng.random((5, 6), np.float32)

@@ -137,7 +137,7 @@ def test_shape_and_dtype_are_kept(shape, dtype, rng):
 
 
 @pytest.mark.sweep(2)
-@pytest.mark.parametrize("devices", [None, 2])
+@pytest.mark.parametrize("devices", [2, None])
 def test_a_collection_takes_it(devices, rng):
     mesh = devices and jax.make_mesh((devices,), ("x",), (jax.sharding.AxisType.Explicit,))
     collection = cases.make_collection(mesh)

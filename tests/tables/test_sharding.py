@@ -167,6 +167,7 @@ def test_automatic_axes_are_right_and_say_so_once(monkeypatch):
     assert "AxisType.Explicit" in warning
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize(("reduction", "scale"), [("mean", 1), ("sum", 1 / 4)])
 def test_data_parallel_in_shard_map(check_vma, reduction, scale):
@@ -191,6 +192,7 @@ def test_data_parallel_in_shard_map(check_vma, reduction, scale):
     assert_close((params, state), on_one_device(opt)[:2])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("entries", "dense"), [("x", P()), (None, P(None, "x")), ("y", P(None, "x")), ("x", P("x"))]
 )
@@ -248,6 +250,7 @@ def test_interleave_is_a_permutation(num_rows):
     np.testing.assert_array_equal(rows[[0, 1, -2, -1]], ids[[0, 1, -2, -1]])
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("shards", [2, 3, 8, 24])
 def test_interleave_spreads_frequent_ids(shards):
     num_rows = 1_200_000

@@ -21,6 +21,7 @@ def one_row(value, row=1):
     return jsparse.IndexedSlices([value], [row], (3,))
 
 
+@pytest.mark.sweep(2)
 def test_micro_batches_make_one_step(implementation):
     accumulator = Accumulator(1, "sum")
     grads, _ = accumulator.take(accumulate(accumulator, [one_row(1.0), one_row(2.0)]))

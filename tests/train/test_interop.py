@@ -20,6 +20,7 @@ pytestmark = pytest.mark.promotes
 ADAM = train.adam(0.1)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -125,6 +126,7 @@ def test_with_equinox(tx):
     assert isinstance(updates.layers[0].weight, jsparse.IndexedSlices)
 
 
+@pytest.mark.sweep(2)
 def test_updates_are_right_however_they_are_used(implementation, rng):
     params, batches = model_and_batches(rng)
     table, tx = params["table"], train.adamw(0.1, weight_decay=0.5)

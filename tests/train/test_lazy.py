@@ -81,6 +81,7 @@ def test_transformations_of_every_build(tx, implementation, rng):
     assert_steps_equal_dense(tx, rng)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("shape", "ids"), [((5,), [4, 0, 4]), ((3, 2, 4), [0, 2, 1, 1]), ((1, 3), [0]), ((5, 5), [])]
 )
@@ -224,6 +225,7 @@ def collection_with(optimizer, widths):
     return collection, tables, jax.jit(grad_fn)(tables)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("tx", "widths"), [(optax.adam(0.1), (2, 2, 3)), (CHAIN, (2, 2))])
 def test_as_a_collections_optimiser(tx, widths):
     collection, tables, grads = collection_with(train.lazy(tx), widths)

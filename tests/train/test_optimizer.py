@@ -163,6 +163,7 @@ def test_leaves_that_are_not_trained_stay(rng):
     assert_close(optax.apply_updates(params, updates), expected)
 
 
+@pytest.mark.sweep(2)
 def test_float64_and_64_bit_ids(implementation, x64, rng):
     table = rng.standard_normal((4, 3))
     grads = jsparse.IndexedSlices(rng.standard_normal((3, 3)), jnp.array([1, 2**32 + 2, 1]), (4, 3))
@@ -174,6 +175,7 @@ def test_float64_and_64_bit_ids(implementation, x64, rng):
     assert_close(jsparse.train.apply_updates(table, updates), expected, 1e-14)
 
 
+@pytest.mark.sweep(2)
 def test_a_step_can_be_mapped_and_differentiated(implementation, rng):
     table, values = random_values(rng, (2, 4, 2))
 

@@ -58,6 +58,7 @@ def test_params_are_needed_only_if_the_change_depends_on_them(rng):
             optimizer.update(grads, optimizer.init(params))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("max_norm", [0.5, 100.0])
 def test_norm_and_clipping_equal_optax_on_dense_gradients(max_norm, implementation, rng):
     params, batches = model_and_batches(rng)

@@ -42,6 +42,7 @@ def test_group_is_a_stable_sort(x64, rng, bounds, dtype):
             assert np.array_equal(ours, theirs)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("bounds", "index_dtype", "dtype"),
     [

@@ -86,6 +86,7 @@ def test_a_table_keeps_its_sparse_gradient(implementation, rng):
     assert_close((of_values, jsparse.to_dense(of_x)), expected)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("implementation", ["native"], indirect=True)
 @pytest.mark.parametrize("width", [144, 130])
 def test_operands_beyond_the_cache(width, implementation, rng):
@@ -115,6 +116,7 @@ def test_a_false_prepared_matrix_stays_in_bounds(implementation, rng):
         assert (np.asarray(jsparse.reduce_sum(false, 1)) <= a.capacity).all()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_sums_of_a_prepared_matrix(dtype, implementation, rng):
     a = prepared(rng, (3000, 40), 70_000, dtype)

@@ -163,6 +163,7 @@ def test_derivatives_to_second_order(implementation, x64, rng):
     check_grads(both, [random_values(rng, x, np.float64) for x in shapes], 2, ("fwd", "rev"))
 
 
+@pytest.mark.sweep(2)
 def test_vmap_over_any_operands(implementation, rng):
     def both(weights, a, b, rows, cols):
         pattern = Pattern(rows, cols)

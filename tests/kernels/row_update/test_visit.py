@@ -7,6 +7,7 @@ from jsparse._core.slices import RowTerms
 from kernels.row_updates import expected_reports, visit_with_reports
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(("height", "slots", "width"), [(9, 40, 1), (50, 7, 19), (3000, 9000, 40)])
 def test_reports_and_arrays_that_are_only_read(height, slots, width, implementation, rng):
     """Whole numbers, whose sums are exact. The largest case is shared among threads."""
@@ -18,6 +19,7 @@ def test_reports_and_arrays_that_are_only_read(height, slots, width, implementat
     jax.tree.map(np.testing.assert_array_equal, actual, expected_reports(arrays, terms))
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("stale", [np.s_[:], np.s_[::97, -1], np.s_[-1, -1]])
 def test_padding_of_a_report_keeps_nothing_of_its_memory(stale, implementation, rng):
     """The report takes over a donated buffer, and has enough padding to share among threads."""

@@ -185,6 +185,7 @@ def test_a_driver_must_be_of_the_toolkits_major_version(driver, is_too_old, monk
     assert bool(versions.why_driver_is_too_old("CUDA 13.1")) == is_too_old
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
 def test_same_bits_for_any_number_of_threads():
     one = run_python("import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})" + STEP)

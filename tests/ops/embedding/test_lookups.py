@@ -92,6 +92,7 @@ def test_per_example_gradients_stay_sparse():
     assert jsparse.to_dense(gradients).tolist() == [[2, 0, 0], [0, 1, 1]]
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("lookup", [embedding_lookup, lambda table, ids: table[ids]])
 def test_no_table_sized_work(lookup, implementation):
     ids, opt = jnp.array([3, 3, 7]), jsparse.train.adagrad(0.1)
@@ -120,6 +121,7 @@ def pooled(table, ids):
     return embedding_lookup_sparse(table, SparseTensor.from_padded(ids[:, None]))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("lookup", [embedding_lookup, pooled])
 def test_bad_ids(lookup, implementation):
     ids, opt = jnp.array([3, -1]), jsparse.train.ftrl(1.0)

@@ -52,6 +52,7 @@ def assert_eigenpairs(pairs, dense, mass=None, tolerance=1e-11, **choice):
     assert_close(vectors.conj().T @ weighted, np.eye(len(values)), tolerance)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("sigma", [None, 0.3])
 @pytest.mark.parametrize("which", ["LM", "SM", "LA", "SA", "BE"])
 def test_which_means_what_it_does_in_scipy(rng, x64, which, sigma):

@@ -31,7 +31,7 @@ def test_one_triangle_stands_for_both_in_each_matrix_of_a_batch(rng):
 @pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("implementation", "dtype"),
-    [("native", np.float64), ("native", np.complex128), ("xla", np.complex128)],
+    [("xla", np.complex128), ("native", np.complex128), ("native", np.float64)],
     indirect=["implementation"],
 )
 def test_derivatives_match_dense_jax(rng, implementation, x64, dtype):

@@ -13,6 +13,7 @@ from helpers import assert_close, random_values
 from matrices import densify, derivatives, positive_definite, scrambled, unsymmetric
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("is_definite", [True, False])
 def test_a_factor_is_a_pytree_that_solves_any_right_side(rng, implementation, is_definite):
     make = positive_definite if is_definite else unsymmetric

@@ -26,10 +26,8 @@ def test_a_batch_of_any_rank_and_scale_gets_the_shortest_solutions(rng, x64, sha
     assert_close(x / scales, expected / scales, 1e-10)
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((9, 5), np.float64), pytest.param((5, 9), np.complex128, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "dtype"), [((9, 5), np.float64), ((5, 9), np.complex128)])
 def test_derivatives_match_dense_jax(rng, x64, shape, dtype):
     a, b = scrambled(rng, rectangle(rng, shape, dtype)), random_values(rng, shape[0], dtype)
     actual = derivatives(lambda values, b: jsparse.lstsq(a.with_values(values), b), a.values, b)

@@ -97,6 +97,7 @@ def test_dtypes_promote_as_in_jax(left, right, implementation, rng):
     assert_close(a @ x, dense_of(a) @ x.astype(np.float64))
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(
     ("a", "b", "shape"),
     [

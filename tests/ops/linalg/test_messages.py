@@ -40,6 +40,7 @@ def check(rng, a, values, row_shape, reduce, tolerance=1e-4):
     assert_close(with_gradients(*operands), reduced(*operands), tolerance)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("reduce", "width"), [("max", 95), ("min", 32), ("mean", 3)])
 def test_reductions_equal_numpy(reduce, width, implementation, rng):
     a = awkward_graph(rng)
@@ -54,12 +55,14 @@ def test_heads_equal_numpy(row_shape, implementation, rng):
     check(rng, a, a.values[:, None] * random_values(rng, (1, row_shape[0])) / 8, row_shape, "sum")
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 def test_heads_take_every_reduction(reduce, implementation, rng):
     a = awkward_graph(rng, slots=50)
     check(rng, a, a.values[:, None] * np.float32([[1, -2, 3]]), (3, 2), reduce)
 
 
+@pytest.mark.sweep(2)
 def test_double_precision_and_wide_indices(implementation, x64, rng):
     a = awkward_graph(rng, slots=60, dtype=np.float64)
     a = jsparse.SparseTensor(a.indices.at[3, 1].set(2**32 + 1), a.values, a.shape)

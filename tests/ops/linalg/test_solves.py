@@ -28,14 +28,13 @@ def against_dense(rng, matrix, b, ours, theirs):
 
 
 @pytest.mark.sweep(3)
-@pytest.mark.parametrize("method", ["cholesky", "lu", "cg"])
+@pytest.mark.parametrize("method", ["cg", "lu", "cholesky"])
 def test_complex_derivatives_match_dense_jax(rng, x64, method):
     make, options = METHODS[method]
     matrix, b = make(rng, 12, 0.3, np.complex128), random_values(rng, 12, np.complex128)
     against_dense(rng, matrix, b, functools.partial(jsparse.solve, **options), jnp.linalg.solve)
 
 
-@pytest.mark.sweep(2)
 @pytest.mark.parametrize("method", METHODS)
 def test_a_batch_with_many_sides_and_its_gradient(rng, x64, method):
     make, options = METHODS[method]
@@ -61,6 +60,7 @@ def test_a_batch_with_many_sides_and_its_gradient(rng, x64, method):
     assert not np.asarray(of_values)[~kept].any()
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("implementation", "lower", "adjoint", "unit"),
     [("native", True, False, False), ("native", False, True, True), ("xla", False, False, False)],

@@ -15,6 +15,7 @@ def structure(x):
     return dense_of(x.with_values(np.ones(x.capacity, np.float32)))
 
 
+@pytest.mark.sweep(2)
 def test_product_is_exact_and_in_row_major_order(rng, implementation):
     a, b = messy_tensor(rng, (20, 9), 90), messy_tensor(rng, (9, 30), 100)
     product = a @ b
@@ -22,6 +23,7 @@ def test_product_is_exact_and_in_row_major_order(rng, implementation):
     assert_close(product, dense_of(a) @ dense_of(b))
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(
     ("left", "right"),
     [((2, 3, 4), (2, 4, 5)), ((2, 1, 3, 4), (3, 4, 2)), ((4,), (2, 4, 3)), ((4,), (4,))],

@@ -122,11 +122,13 @@ def training_step(name, classes):
     return jax.jit(step, donate_argnums=(0, 1)), (params, jax.eval_shape(opt.init, params), *batch)
 
 
+@pytest.mark.sweep(2)
 def test_no_temporary_grows_with_the_number_of_classes(implementation):
     step, arguments = training_step("sampled_softmax_loss", 10**6)
     assert step.lower(*arguments).compile().memory_analysis().temp_size_in_bytes < 10**5
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", LOSSES)
 def test_lowers_for_tpu(name):
     step, arguments = training_step(name, 10**6)

@@ -15,6 +15,7 @@ def vector(entries, length=3):
     return SparseTensor([[at] for at, _ in entries], [x for _, x in entries], (length,))
 
 
+@pytest.mark.sweep(2)
 def test_two_tensors_match_numpy(draw):
     def run(a, b):
         unions = a - b, jsparse.maximum(a, b), jsparse.minimum(a, b)
@@ -37,6 +38,7 @@ def test_two_tensors_match_numpy(draw):
     assert_coalesced(large, in_either & ~is_small)
 
 
+@pytest.mark.sweep(2)
 def test_a_tensor_and_an_array_match_numpy(draw, rng):
     def run(a, full, row):
         return (

@@ -11,6 +11,7 @@ from jsparse.kernels.fingerprint.strings import fingerprint64
 from helpers import assert_close, assert_coalesced, entries_of, messy_tensor, random_values
 
 
+@pytest.mark.sweep(2)
 def test_ids_become_coordinates(draw, rng):
     def run(ids, weights):
         return (
@@ -69,6 +70,7 @@ def hashed_entries(inputs, buckets):
     ]
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("buckets", [1000, 2**31])
 def test_cross_hashed_under_jit(rng, buckets):
     def run(a, b, dense):

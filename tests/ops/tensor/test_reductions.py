@@ -17,6 +17,7 @@ def reduced(op, a, axis, keepdims):
     return np.where(has_entries, dense, 0), has_entries
 
 
+@pytest.mark.sweep(2)
 def test_reductions_match_numpy(draw):
     a = draw()
     plans = [
@@ -38,6 +39,7 @@ def test_reductions_match_numpy(draw):
             assert_coalesced(result, has_entries)
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(("shape", "axis"), [((3000, 40), 1), ((9, 700, 8), 1)])
 def test_large_sums_keep_entries_that_are_zero(implementation, rng, shape, axis):
     a = messy_tensor(rng, shape, entries=140_001, dtype=np.int32, padding=100)
@@ -51,6 +53,7 @@ def test_large_sums_keep_entries_that_are_zero(implementation, rng, shape, axis)
     assert_coalesced(result, has_entries)
 
 
+@pytest.mark.sweep(2)
 def test_softmax_matches_numpy(draw):
     a = draw()
     a = jsparse.expand_dims(a, 0) if a.ndim == 1 else a

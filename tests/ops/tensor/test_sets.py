@@ -17,6 +17,7 @@ def sets_of(tensor):
     return rows
 
 
+@pytest.mark.sweep(2)
 def test_sets_match_pythons(draw):
     a, b = draw(dtype=np.int32), draw(dtype=np.int32)
     if a.ndim == 1:

@@ -10,6 +10,7 @@ from jsparse import SparseTensor
 from helpers import assert_close, dense_of, entries_of, messy_tensor, stored
 
 
+@pytest.mark.sweep(2)
 def test_shape_ops_match_numpy(draw):
     a, b = draw(), draw()
     larger = tuple(length + 9 for length in a.shape)
@@ -95,6 +96,7 @@ def test_eye():
     assert_close([jsparse.eye(2, 3), jsparse.eye(0)], [np.eye(2, 3), np.eye(0)])
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(("shape", "count"), [((3, 4), 12), ((20, 50), 200)])
 def test_random_entries_are_distinct_and_uniform(shape, count):
     keys = jax.random.split(jax.random.key(0), 200)

@@ -9,6 +9,7 @@ from jsparse import SparseTensor
 from helpers import assert_close, dense_of, entries_of, messy_tensor
 
 
+@pytest.mark.sweep(2)
 def test_parts_match_numpy(draw):
     a, ids = draw(), np.array([[1, 0], [1, -1]], np.int32)
 
@@ -84,6 +85,7 @@ def test_bad_indices(call, error, message):
         call(jsparse.eye(3))
 
 
+@pytest.mark.sweep(2)
 def test_map_fn_stacks_sparse_and_dense_results(draw):
     a = draw()
     results = jax.jit(lambda a: jsparse.map_fn(lambda row: (abs(row), jsparse.to_dense(row)), a))(a)
