@@ -19,6 +19,9 @@ endforeach()
 list(GET JSPARSE_CUDA_ARCHITECTURES -1 newest)
 list(APPEND targets -gencode=arch=compute_${newest},code=compute_${newest})
 
+# The nvcc that pip installs looks for its libraries in lib64, but has them in lib.
+cmake_path(GET JSPARSE_NVCC PARENT_PATH nvcc_folder)
+
 file(GLOB sources CONFIGURE_DEPENDS csrc/*/*.cu csrc/*/*.cuh csrc/*/*.h)
 set(library "${CMAKE_CURRENT_BINARY_DIR}/libjsparse_cuda.so")
 add_custom_command(
@@ -27,7 +30,7 @@ add_custom_command(
   COMMAND "${CMAKE_COMMAND}" -E rm -f "${library}"
   COMMAND "${JSPARSE_NVCC}" -std=c++17 -O2 -DNDEBUG --threads 0 ${targets} ${JSPARSE_NVCC_FLAGS}
     -shared -cudart=static -Xcompiler=-fPIC,-fvisibility=hidden -Xlinker=--exclude-libs,ALL
-    -isystem "${JAXLIB_DIR}/include" -I "${PROJECT_SOURCE_DIR}/csrc"
+    -isystem "${JAXLIB_DIR}/include" -I "${PROJECT_SOURCE_DIR}/csrc" -L "${nvcc_folder}/../lib"
     "${PROJECT_SOURCE_DIR}/csrc/shared/library.cu" -o "${library}"
     || "${CMAKE_COMMAND}" -E echo "warning: nvcc failed, so jsparse's CUDA kernels are left out"
   VERBATIM)
