@@ -49,6 +49,11 @@ add_library(jsparse_cpu MODULE
 )
 set_source_files_properties(csrc/shared/version.cc
   PROPERTIES COMPILE_DEFINITIONS JSPARSE_JAXLIB_VERSION="${JAXLIB_VERSION}")
+# Nearly every file above includes this header, which takes a second to parse.
+target_precompile_headers(jsparse_cpu PRIVATE <xla/ffi/api/ffi.h>)
+if(JSPARSE_SANITIZE)
+  target_compile_options(jsparse_cpu PRIVATE -Og)  # These compile sooner so, but the loops do not.
+endif()
 
 function(add_loops isa)
   add_library(loops_${isa} OBJECT

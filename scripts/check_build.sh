@@ -50,11 +50,14 @@ if [[ $kind == sanitized ]]; then
   export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:${ASAN_OPTIONS:-}
 fi
 
-run_tests() { "$python" -S -m pytest -q --capture=sys -k 'not xla and not cuda and not backends' "$@"; }
-loops=(tests/kernels tests/graph tests/ops/linalg/test_messages.py)
-run_tests "${loops[@]}" tests/tables/test_key_index.py tests/io/test_example.py tests/io/test_strings.py &
+run_tests() { "$python" -S -m pytest -q --capture=sys -k 'not (xla or pallas or cuda or backends)' "$@"; }
+linalg=(tests/ops/linalg/test_{dense_products,messages}.py)
+run_tests tests/kernels tests/graph "${linalg[@]}" tests/tables/test_key_index.py \
+  tests/io/test_{example,strings}.py &
 widest=$!
+# Only these kernels have loops that are compiled for each instruction set.
 for isa in avx2 baseline; do
-  JSPARSE_CPU_ISA=$isa run_tests "${loops[@]}"
+  JSPARSE_CPU_ISA=$isa run_tests tests/kernels/{pool,products,quantized,row_update,test_linalg.py} \
+    tests/graph/test_{attention,scores}.py "${linalg[@]}"
 done
 wait $widest
