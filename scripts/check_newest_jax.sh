@@ -19,7 +19,7 @@ run_tests() {
   $python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not downloads' "$@"
 }
 
-expected="needs a GPU|needs JAX's CUDA plugin|this XLA widens|tensorflow"
+expected="needs a GPU|needs JAX's CUDA plugin|this XLA widens|tensorflow|farmhash"
 run_tests --expected-skips="$expected|flax" --no-fold-skipped "${@:2}" | tee $work/tests.log
 
 # Flax can lag behind JAX. The tests that this stopped run on the newest JAX that Flax imports with.
