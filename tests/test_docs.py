@@ -70,3 +70,13 @@ def test_quoted_messages_are_in_the_source():
 def test_the_readme_lists_the_pages_in_the_manuals_order():
     nav = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text("utf-8"))
     assert re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", sections("README.md")["Manual"], re.M) == nav
+
+
+def test_the_page_on_a_new_jax_names_files_and_tests_that_exist():
+    tests = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/**/test_*.py"))
+    names = re.findall(r"`(test_\w+)`", PAGES["new-jax.md"])
+    files = re.findall(r"`([\w/]+\.py)`", PAGES["new-jax.md"])
+    assert names and files
+    assert [name for name in names if f"def {name}(" not in tests] == []
+    folders = (ROOT, ROOT / "jsparse", ROOT / "tests")
+    assert [file for file in files if not any((x / file).exists() for x in folders)] == []
