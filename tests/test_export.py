@@ -1,6 +1,7 @@
 """One exported model serves batches of any size, with or without jsparse."""
 
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -190,3 +191,18 @@ def test_our_pytrees_are_serialised(rng):
     to_tensor = export.export(jax.jit(SparseTensor.from_padded))
     with pytest.raises(ValueError, match="make the tensor inside the model"):
         to_tensor(jax.ShapeDtypeStruct((batch, 2), np.int32)).serialize()
+
+
+@pytest.mark.parametrize("name", ["my_code.SparseTensor", "jsparse.SparseTensor"])
+def test_a_program_for_0_1_may_still_register_a_tensor(name):
+    export.register_pytree_node_serialization(
+        SparseTensor,
+        serialized_name=name,
+        serialize_auxdata=lambda shape: json.dumps(shape).encode(),
+        deserialize_auxdata=lambda data: tuple(json.loads(data)),
+    )
+    tensor = SparseTensor([[0, 1]], [2.0], (1, 3))
+    data = export.export(jax.jit(lambda a: a.values))(tensor).serialize()
+    assert b"jsparse.SparseTensor" in data
+    as_it_stored = data.replace(b"jsparse.SparseTensor", name.encode())
+    assert export.deserialize(as_it_stored).call(tensor).tolist() == [2]

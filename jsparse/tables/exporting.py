@@ -3,6 +3,7 @@
 Models store these names and this JSON, so neither can change.
 """
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,9 @@ from jsparse.tables.quantized import QuantizedTable
 from jsparse.tables.stacks import Stack, Tables
 from jsparse.tables.table_keys import KeyRows, TableKeys
 
+_register_in_jax = export.register_pytree_node_serialization
+_from_children: dict[type, Callable[[Any, Any], object]] = {}
+
 
 def _register(
     cls: type,
@@ -28,13 +32,28 @@ def _register(
     make: Callable[..., object],
 ) -> None:
     """`to_json` gets the static parts, which `from_json` gives back. `make` gets all parts."""
-    export.register_pytree_node_serialization(
+    _from_children[cls] = lambda static, children: make(*children, *static)
+    _register_in_jax(
         cls,
         serialized_name=f"jsparse.{cls.__name__}",
         serialize_auxdata=lambda static: json.dumps(to_json(*static)).encode(),
         deserialize_auxdata=lambda data: from_json(json.loads(data)),
-        from_children=lambda static, children: make(*children, *static),
+        from_children=_from_children[cls],
     )
+
+
+@functools.wraps(_register_in_jax)
+def _register_even_ours(nodetype: type, *, serialized_name: str, **options: Any) -> type:
+    # Programs for release 0.1 register our types themselves, and JAX takes a type only once. An
+    # empty class takes their name, so that the models which they stored still open.
+    if nodetype not in _from_children:
+        return _register_in_jax(nodetype, serialized_name=serialized_name, **options)
+    if serialized_name != f"jsparse.{nodetype.__name__}":
+        options["from_children"] = options.get("from_children") or _from_children[nodetype]
+        _register_in_jax(
+            type(nodetype.__name__, (), {}), serialized_name=serialized_name, **options
+        )
+    return nodetype
 
 
 def _shape_to_json(*shape: int) -> tuple[int, ...]:
@@ -88,3 +107,4 @@ _register(
 _register(KeyRows, lambda: [], tuple, KeyRows)
 for _named in (Chains, CompressedRows, KeyState):
     export.register_namedtuple_serialization(_named, serialized_name=f"jsparse.{_named.__name__}")
+export.register_pytree_node_serialization = _register_even_ours
