@@ -5,7 +5,9 @@ from pathlib import Path
 
 
 def parse_arguments(description: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument(
         "--graph", type=Path, help="an edge list in SNAP's format, such as soc-Slashdot0902.txt.gz"
     )

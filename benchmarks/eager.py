@@ -1,4 +1,10 @@
-"""Work outside `jit`, where each call meets a new number of entries, against SciPy."""
+"""Work outside `jit`, where each call meets a new number of entries, against SciPy.
+
+The matrices have different sizes, and their time is that of one pass from empty caches, so it
+includes every compilation. The rows are random ones of an unprepared tensor, and others on each
+call. Their time leaves out the first call, which builds an index of the rows. SciPy gets CSR arrays
+throughout.
+"""
 
 import functools
 import itertools

@@ -1,4 +1,11 @@
-"""Six eigenpairs in double precision, against SciPy's `eigsh`, and the cost of their gradients."""
+"""Six eigenpairs in double precision, against SciPy's `eigsh`, and the cost of their gradients.
+
+The smallest are found with `sigma=0`, and every time includes the factorisation. For a known
+pattern jsparse remembers its analysis, for a new one it makes that too, and for a traced one it
+factors by LU. "SciPy" gets the same arguments, and "tuned" also gets SuperLU's best settings for a
+positive definite matrix. For the largest, jsparse searches a second time for copies of a repeated
+eigenvalue, which SciPy does not.
+"""
 
 import functools
 import itertools

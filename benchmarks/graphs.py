@@ -1,6 +1,13 @@
 """Neighbour sampling against pyg-lib, and batches of small graphs against PyG.
 
 The graph that is sampled is given by --graph. Each call has other seeds, or other small graphs.
+
+The work is `sample_layers`: the distinct nodes, and the relabelled edges with their slots. pyg-
+lib's is its compiled call alone, which uses one thread. Random samples cannot be equal, so each is
+checked against the graph. jsparse draws more edges, since its second hop draws for the seeds again.
+
+Two generated graphs have ten copies of each edge. One has ten copies of the nodes, and so the same
+degrees. The other has ten times the degrees, so more fanouts are filled and its sample is larger.
 """
 
 import functools

@@ -1,6 +1,12 @@
 """A key index against TorchRec's managed collision module and pandas, and in a training step.
 
 Five times as many keys can come as there are rows, so that a full index goes on evicting.
+
+TorchRec runs its `MCHManagedCollisionModule` with LRU, since its newer hashing module cannot add
+keys on a CPU. It does our work when it admits keys after every batch; if it waits for 16, new keys
+share one row meanwhile. It is optional, and must be installed without its dependency on FBGEMM for
+CUDA. The contenders number their rows differently, so the check is that each key has a row of its
+own. The step with plain ids folds them into as many rows as the index has.
 """
 
 import collections

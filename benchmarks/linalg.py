@@ -1,4 +1,9 @@
-"""Sparse products and solves in double precision, against SciPy, CHOLMOD and JAX's own."""
+"""Sparse products and solves in double precision, against SciPy, CHOLMOD and JAX's own.
+
+A kept factor is either the function that `factorized` returns, or the tensor that `cholesky`
+returns with two calls of `triangular_solve`. For a gradient, conjugate gradients must iterate a
+second time.
+"""
 
 import functools
 import itertools

@@ -1,4 +1,12 @@
-"""A sparse matrix times a dense one on the CPU, against PyTorch, MKL, SciPy and JAX's own."""
+"""A sparse matrix times a dense one on the CPU, against PyTorch, MKL, SciPy and JAX's own.
+
+"MKL inspector" is MKL's inspector-executor product, optimised beforehand. "PyTorch by hand" is a
+backward pass written out, with the transposed matrix built beforehand; "PyTorch" in those rows is
+its autograd.
+
+Our gradients take one pass over the columns, but the values must be put into that order and their
+gradients back. That cost does not fall with the width, so it dominates at 16.
+"""
 
 import argparse
 import functools

@@ -2,6 +2,13 @@
 
 The graph is given by --graph; the features are random. Each contender returns its result, and its
 gradients for one given cotangent.
+
+The attention layer is all of `GATConv`: its dense product, scores, softmax, sum and bias, with the
+gradients of its input and of every parameter. PyG is timed on each form of the graph that it takes.
+`jax.ops` is the same work written with `segment_max` and `segment_sum`, on sorted edges. The memory
+is the rise of the process's resident size during one call. It includes the results, and may miss
+pages that the allocator still held. A turn has at least three calls, as in a training loop, since
+our first call after another contender's can take twice as long.
 """
 
 import ctypes

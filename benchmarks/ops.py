@@ -2,6 +2,11 @@
 
 Each library gets its own format, made beforehand, and all must give the same entries: sorted and
 summed, unless the row says otherwise. jsparse and BCOO run under `jit`.
+
+The ratio leaves SciPy out, since it has no gradients. PyTorch's CSR holds its rows' offsets, as a
+prepared matrix does and a plain `SparseTensor` does not. Ten times the entries take more than ten
+times as long where values outgrow the cache, and where glibc gives large buffers back after every
+call; see docs/hardware.md.
 """
 
 import functools

@@ -1,31 +1,42 @@
-"""The tables of docs/benchmarks.md. Each stands between `<!-- its name -->` and `<!-- end -->`."""
+"""Writes the headline rows into the manual and the README, between two marks in each."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 import cpuinfo
 
-from benchmarks.results import HEADER, Row
+from benchmarks import chart
+from benchmarks.headlines import Headline
+from benchmarks.results import Row, milliseconds
 from jsparse.kernels.shared.backends import describe_kernels
 
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-_END = "<!-- end -->"
+_ROOT = Path(__file__).parent.parent
+_START, _END = "<!-- measured -->", "<!-- end -->"
 
 
-def describe_machine() -> str:
+def describe_method(runs: int) -> str:
     about = cpuinfo.get_cpu_info()
     processor = f"{about['brand_raw']} (family {about.get('family')}, model {about.get('model')})"
-    return f"{about['count']} cores of an {processor}; kernels: {describe_kernels('cpu')}"
-
-
-def with_table(text: str, name: str, table: str) -> str:
-    before, start, rest = text.partition(f"<!-- {name} -->")
-    if _END not in rest:
-        raise ValueError(f"{PAGE.name} has no place for the table {name!r}.")
-    return f"{before}{start}\n\n{table}\n\n{rest[rest.index(_END) :]}"
-
-
-def write_table(name: str, rows: Iterable[Row], runs: int) -> None:
     method = "One run" if runs == 1 else f"Medians of {runs} runs"
-    table = "\n".join([HEADER, *map(str, rows), "", f"*{method} on {describe_machine()}.*"])
-    PAGE.write_text(with_table(PAGE.read_text("utf-8"), name, table), "utf-8")
+    kernels = describe_kernels("cpu")
+    return f"*{method} on {about['count']} cores of an {processor}; kernels: {kernels}.*"
+
+
+def line(label: str, row: Row) -> str:
+    times = [milliseconds(row.seconds[name]) for name in ("jsparse", row.peer)]
+    return f"| {label} | {times[0]} | {row.peer} | {times[1]} | {row.ratio:.2f}x |"
+
+
+def write_table(page: Path, rows: Mapping[str, Row], method: str) -> None:
+    header = ["| work | jsparse, ms | fastest peer | its ms | speed |", "| --- " * 5 + "|"]
+    table = "\n".join([*header, *map(line, rows, rows.values())])
+    text = page.read_text("utf-8")
+    before, after = text[: text.index(_START)], text[text.index(_END) :]
+    page.write_text(f"{before}{_START}\n\n{table}\n\n{method}\n\n{after}", "utf-8")
+
+
+def write(rows: Mapping[Headline, Row], runs: int) -> None:
+    method, labelled = describe_method(runs), {x.label: row for x, row in rows.items()}
+    write_table(_ROOT / "docs" / "benchmarks.md", labelled, method)
+    write_table(_ROOT / "README.md", {x.label: rows[x] for x in rows if x.is_in_readme}, method)
+    chart.draw(labelled, _ROOT / "docs" / "benchmarks.svg")

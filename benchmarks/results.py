@@ -30,15 +30,19 @@ class Row:
     def peer(self) -> str:
         return self.versus or min(list(self.seconds)[1:], key=self.seconds.__getitem__)
 
+    @property
+    def ratio(self) -> float:
+        return self.speed or self.speed_against(self.peer)
+
     def speed_against(self, peer: str) -> float:
         return self.seconds[peer] / next(iter(self.seconds.values()))
 
     def __str__(self) -> str:
         (_, ours), *rest = self.seconds.items()
-        times = ", ".join(f"{name} {_milliseconds(seconds)}" for name, seconds in rest)
-        speed = self.speed or self.speed_against(self.peer)
+        times = ", ".join(f"{name} {milliseconds(seconds)}" for name, seconds in rest)
+        speed = self.ratio
         ratio = f"{1 / speed:.2f} times the time" if self.is_cost else f"{speed:.2f}x {self.peer}"
-        return f"| {self.work} | {_milliseconds(ours)} | {times} | {ratio} | {self.note} |"
+        return f"| {self.work} | {milliseconds(ours)} | {times} | {ratio} | {self.note} |"
 
 
 def print_table(title: str, rows: Iterable[Row]) -> None:
@@ -68,5 +72,5 @@ def medians(runs: Sequence[Row]) -> Row:
     return dataclasses.replace(typical, seconds=seconds, versus=peer, speed=speed)
 
 
-def _milliseconds(seconds: float) -> str:
+def milliseconds(seconds: float) -> str:
     return np.format_float_positional(1e3 * seconds, 3, fractional=False, trim="-")

@@ -1,4 +1,11 @@
-"""The ways in which users take a step, against the fused `apply` of our own Adam."""
+"""The ways in which users take a step, against the fused `apply` of our own Adam.
+
+"Ours" is `train.adam`, and "lazy" is `train.lazy(optax.adam(...))`. The notes give XLA's temporary
+memory at 100,000, 1,000,000 and 10,000,000 rows. A step that keeps a row for each id needs less at
+the first, which has fewer rows than a batch has ids. `ema` adds three passes over a row to Adam's
+seven. Clipping inside `lazy` needs the norm before any row moves, which takes one more pass over
+the gradient.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,8 @@
-"""A whole training step with each optimiser, against Adagrad's, and row-wise against FBGEMM's."""
+"""A whole training step with each optimiser, against Adagrad's, and row-wise against FBGEMM's.
+
+A rule's time mostly follows the number of passes that it makes over a row, reading or writing the
+table and its state.
+"""
 
 from collections.abc import Iterator
 from typing import Any

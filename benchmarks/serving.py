@@ -1,4 +1,10 @@
-"""Quantised lookups against PyTorch and FBGEMM, a mapped table, and the cost of deltas."""
+"""Quantised lookups against PyTorch and FBGEMM, a mapped table, and the cost of deltas.
+
+FBGEMM runs its table-batched inference op. The error is that of the decoded rows, beside PyTorch's
+at the same bits. The time to open the mapped file is taken in a new process, and includes compiling
+the lookup. A file is on the disk before its write counts as done, and writing the whole quantised
+table includes quantising it.
+"""
 
 import functools
 import itertools

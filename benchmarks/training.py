@@ -1,4 +1,9 @@
-"""A whole training step and a pooled lookup on the CPU, against FBGEMM, PyTorch and JAX."""
+"""A whole training step and a pooled lookup on the CPU, against FBGEMM, PyTorch and JAX.
+
+A step is the lookup, the loss, its gradient and the update. "Plain XLA" is a sparse step written by
+hand in JAX, and "dense JAX" is `jax.grad` with optax's optimiser. GB/s counts once each byte that
+must move.
+"""
 
 import functools
 import itertools
