@@ -23,6 +23,6 @@ def draw(rows: Mapping[str, Row], path: Path) -> None:
     axes.set_xlim(0.8 * min(*speeds, 1), 6 * max(speeds))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.invert_yaxis()
-    axes.set_xlabel("the fastest peer's time over jsparse's, on the CPU")
+    axes.set_xlabel("the peer's time over jsparse's, on the CPU")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

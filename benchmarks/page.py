@@ -28,7 +28,7 @@ def line(label: str, row: Row) -> str:
 
 
 def write_table(page: Path, rows: Mapping[str, Row], method: str) -> None:
-    header = ["| work | jsparse, ms | fastest peer | its ms | speed |", "| --- " * 5 + "|"]
+    header = ["| work | jsparse, ms | peer | its ms | speed |", "| --- " * 5 + "|"]
     table = "\n".join([*header, *map(line, rows, rows.values())])
     text = page.read_text("utf-8")
     before, after = text[: text.index(_START)], text[text.index(_END) :]

@@ -22,7 +22,7 @@ from jsparse.tables.stacks import Stack, Tables
 from jsparse.tables.table_keys import KeyRows, TableKeys
 
 _register_in_jax = export.register_pytree_node_serialization
-_from_children: dict[type, Callable[[Any, Any], object]] = {}
+_from_children: dict[type, Callable[..., object]] = {}
 
 
 def _register(
